@@ -1,132 +1,15 @@
-# train.yaml with a sparse 3D teacher and 20 times the pixels, for a GPU and 16 cores. It has run only
-# for a few steps, on a CPU. From the repository's root:
+# train.yaml with a sparse 3D teacher, which relabels the sources. From the repository's root:
 #   lidarseg train config/train_distilled.yaml --data DATA -o runs/distilled
-model:
-  network: compact
-  classes: semantickitti-objects
-start_from: models/initial/compact.safetensors
-fine_tune: false
-sources:
-  - folders: ["semantickitti/sequences/0[0-79]"] # never 08; 10 is for validation
-    weight: 0.27
-  - folders: ["model-labelled/sequences/*"]
-    weight: 0.27
-    predicted: true
-  - folders: ["drives/sequences/[or]*"]
-    weight: 0.19
-    predicted: true
-  - folders: ["drives/sequences/lyft"] # every road user has a box; the other labels are unreliable
-    weight: 0.06
-    predicted: true
-    labels:
-      10: car
-      11: bicycle
-      15: motorcycle
-      18: truck
-      20: other-vehicle
-      30: person
-      31: bicyclist
-      252: car
-      253: bicyclist
-      254: person
-      258: truck
-      259: other-vehicle
-      40: &ground [road, parking, sidewalk, other-ground, terrain, vegetation, other-object]
-      44: *ground
-      48: *ground
-      50: &static [road, parking, sidewalk, other-ground, terrain, building, fence, vegetation, trunk, pole, traffic-sign, other-object]
-      51: *static
-      70: *static
-      71: *static
-      72: *static
-      80: *static
-      81: *static
-  - folders: ["nuscenes/sequences/000[1245]"] # never 0007
-    weight: 0.13
-    labels:
-      2: person
-      3: person
-      4: person
-      6: person
-      9: fence
-      10: other-object
-      11: other-object
-      12: other-object
-      14: [bicycle, bicyclist]
-      15: other-vehicle
-      16: other-vehicle
-      17: car
-      18: [truck, other-vehicle]
-      21: [motorcycle, motorcyclist]
-      22: [truck, other-vehicle]
-      23: [car, truck, other-vehicle]
-      24: [road, parking]
-      25: other-ground
-      26: sidewalk
-      27: terrain
-      28: [building, fence, pole, traffic-sign, other-object]
-      30: [vegetation, trunk]
-      31: car
-validation: ["semantickitti/sequences/10"]
-simulation: { scans: 630, weight: 0.08 }
-paste:
-  - [person]
-  - [bicycle]
-  - [bicyclist]
-  - [motorcycle, motorcyclist]
-  - [truck, other-vehicle]
-  - [car]
-  - [pole, traffic-sign]
-  - [pole]
-  - [trunk] # with vegetation: so that an inserted upright object is not always a person
-  - [vegetation]
-augmentation:
-  mixing: 0.45
-  sprites: 8
-  obstacles: 3
-  people: 1.2
-  ego_vehicle: 0.08
-  snow: 0.14
-  rain: 0.04
-  spray: 0.04
-  wet_ground: 0.07
-  rings: 0.1
-  beams: 0.16
-  ringless: 0.09
-  stacked: 0.07
-  columns: 0.06
-  field_of_view: 0.04
-  range_noise: 0.15
-  dual_returns: 0.04
-  mounting_height: 0.08
-  origin_error: 0.2
-  no_intensity: 0.25
-steps: 20000
-batch_size: 24
-crop_width: 512
-learning_rate: 0.005
-weight_decay: 0.05
-precision: bf16-mixed
-save_every: 5000
-workers: 15
-teacher: # trained first, on the same sources; it then relabels them
+extends: train.yaml
+teacher: # trained first, on the same sources
   model: { network: sparse-unet }
+  hard_negatives: []
+  replay: null
   steps: 5000
   batch_size: 8
+  learning_rate: 0.005
+  decay_share: 1
   weight_decay: 0.08
   save_every: 2500
   workers: 8
   seed: 2
-then:
-  memory: # the network above, frozen, with recurrent units
-    model:
-      memory: { unit: coupled, sites: [skip3, skip4, bottleneck], used_by_auto: false }
-      temperature: 1.25
-    freeze: true
-    window: 4
-    simulation: { scans: 200, weight: 0.1 }
-    paste: []
-    steps: 1000
-    batch_size: 16
-    learning_rate: 0.002
-    seed: 1

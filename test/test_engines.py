@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -77,6 +78,23 @@ def test_the_start_up_check_takes_half_precision_and_refuses_a_wrong_engine():
     )
     with pytest.raises(LidarsegError, match="differ from the CPU's"):
         select_validated_engine(exact, lambda _: wrong, True)
+
+
+def test_half_precision_graph_rounds_only_around_convolutions():
+    from lidarseg_ros.inference.precision import convert_to_half_precision
+
+    model = convert_to_half_precision(get_resource_path("models/compact.onnx").read_bytes())
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model), strict_mode=True).graph
+    half = {
+        v.name for v in graph.value_info if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    }
+    readers = [node for node in graph.node if half & set(node.input)]
+    assert {node.op_type for node in readers} == {"Conv", "Relu", "Add", "Resize", "Cast"}
+    assert all(node.output[0] in half for node in graph.node if node.op_type == "Conv")
+    casts = [node for node in graph.node if node.op_type == "Cast"]
+    rounded = {node.output[0] for node in casts} & half
+    assert not any(node.input[0] in rounded for node in casts)
+    assert "image" not in {node.input[0] for node in casts}
 
 
 @pytest.mark.gpu

@@ -117,7 +117,9 @@ def test_sprite_keeps_its_size_and_payload_on_another_sensor(random):
     transform = Compose(
         [
             AddEmptyRays(),
-            InsertObjects(SpriteCaster([[sprite]], [False], placement), [], placement.bearings),
+            InsertObjects(
+                SpriteCaster([[sprite]], [1.0], [False], placement), [], placement.bearings
+            ),
         ]
     )
     result = RemoveEmptyRays()(transform(scan, random), random)

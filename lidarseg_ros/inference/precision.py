@@ -13,7 +13,6 @@ import onnx
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 from onnxruntime import quantization
-from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from lidarseg_ros.io.atomic import write_atomically
 
@@ -44,12 +43,49 @@ def _find_convolution_nodes(graph: onnx.GraphProto) -> list[str]:
 
 
 def convert_to_half_precision(serialised: bytes) -> bytes:
+    """Run the convolutions, and the nodes between them, in float16; cast only at their borders."""
     model = onnx.load_from_string(serialised)
-    float_nodes = {node.name for node in model.graph.node} - set(
-        _find_convolution_nodes(model.graph)
-    )
-    half = convert_float_to_float16(model, keep_io_types=True, node_block_list=[*float_nodes])
-    return half.SerializeToString()
+    graph = model.graph
+    half_nodes = {*_find_convolution_nodes(graph), *(n.name for n in graph.node if _is_nearest(n))}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    float_reads = {tensor.name for tensor in graph.output}
+    float_reads.update(name for n in graph.node if n.name not in half_nodes for name in n.input)
+    nodes: list[onnx.NodeProto] = []
+    converted: set[str] = set()  # the tensors that have a float16 version
+    for node in graph.node:
+        if node.name not in half_nodes:
+            nodes.append(node)
+            continue
+        for index, name in enumerate(node.input[:1] if _is_nearest(node) else node.input):
+            node.input[index] = half_name = f"{name}_half"
+            if name in constants.keys() - converted:
+                graph.initializer.append(
+                    from_array(to_array(constants[name]).astype("f2"), half_name)
+                )
+            elif name not in converted:
+                nodes.append(make_node("Cast", [name], [half_name], to=onnx.TensorProto.FLOAT16))
+            converted.add(name)
+        converted.add(output := node.output[0])
+        node.output[0] = f"{output}_half"
+        nodes.append(node)
+        if output in float_reads:
+            nodes.append(make_node("Cast", node.output, [output], to=onnx.TensorProto.FLOAT))
+    _replace_nodes(graph, nodes)
+    return model.SerializeToString()
+
+
+def _is_nearest(node: onnx.NodeProto) -> bool:
+    """Return whether `node` is a Resize that only copies values."""
+    return any(a.name == "mode" and a.s == b"nearest" for a in node.attribute)
+
+
+def _replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Make `nodes` the graph's, and remove the initializers that they do not read."""
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    used = {name for node in nodes for name in node.input}
+    for unused in [tensor for tensor in graph.initializer if tensor.name not in used]:
+        graph.initializer.remove(unused)
 
 
 def quantise_model(source: Path, inputs: CalibrationInputs, path: Path) -> None:
@@ -99,10 +135,8 @@ def _replace_resize_nodes(graph: onnx.GraphProto) -> list[str]:
         input_shape, output_shape = (
             sizes.get(tensors[0], []) for tensors in (node.input or [""], node.output)
         )
-        nearest = any(a.name == "mode" and a.s == b"nearest" for a in node.attribute)
-        if not (
-            nearest and input_shape and output_shape[2:] == [2 * size for size in input_shape[2:]]
-        ):
+        is_doubled = input_shape and output_shape[2:] == [2 * size for size in input_shape[2:]]
+        if not (_is_nearest(node) and is_doubled):
             nodes.append(node)
             continue
         names = [f"{node.name}_{part}" for part in ("last", "wide", "tall", "columns", "rows")]
@@ -116,9 +150,5 @@ def _replace_resize_nodes(graph: onnx.GraphProto) -> list[str]:
         ]
         nodes += steps
         added += [step.name for step in steps]
-    graph.ClearField("node")
-    graph.node.extend(nodes)
-    used = {name for node in nodes for name in node.input}
-    for unused in [tensor for tensor in graph.initializer if tensor.name not in used]:
-        graph.initializer.remove(unused)
+    _replace_nodes(graph, nodes)
     return added

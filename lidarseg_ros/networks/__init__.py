@@ -17,7 +17,7 @@ from lidarseg_ros.model.metadata import (
 )
 from lidarseg_ros.networks.blocks import EncoderDecoder, Network
 from lidarseg_ros.networks.cenet import CENet
-from lidarseg_ros.networks.compact import Compact
+from lidarseg_ros.networks.compact import build_compact, build_lean
 from lidarseg_ros.networks.darknet import DarkNet
 from lidarseg_ros.networks.dblidarnet import DBLiDARNet
 from lidarseg_ros.networks.meteornet import MeteorNet
@@ -43,7 +43,8 @@ class Entry(NamedTuple):
 
 
 NETWORKS = {
-    "compact": Entry(Compact, 512),
+    "lean": Entry(build_lean, 512),
+    "compact": Entry(build_compact, 512),
     "squeezeseg": Entry(SqueezeSeg),
     "squeezesegv2": Entry(SqueezeSegV2),
     "squeezesegv3-21": Entry(partial(SqueezeSegV3, 21)),

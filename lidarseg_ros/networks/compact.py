@@ -1,5 +1,6 @@
-"""The shipped network: a U-Net of plain 3x3 convolutions, which CPUs run near their peak rate."""
+"""Our own networks: U-Nets of plain 3x3 convolutions, which CPUs run near their peak rate."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -15,7 +16,6 @@ from lidarseg_ros.networks.blocks import (
     run_encoder_stages,
 )
 
-COARSE_WIDTHS = (64, 96, 128)  # multiples of 16, ONNX Runtime's channel block
 FEATURE_COUNT = 12
 
 
@@ -55,24 +55,27 @@ def compute_surface_features(image: Tensor) -> Tensor:
     )
 
 
-class Compact(EncoderDecoder):
+class SurfaceUNet(EncoderDecoder):
     """A five-level U-Net on surface features, with additive skip connections.
 
-    Maps range images (B, 6, H, W) to logits (B, classes, H, W). `width` is the channel count at
-    full resolution, where channels cost the most time; the next level has 16 more.
+    Maps range images (B, 6, H, W) to logits (B, classes, H, W). `widths` are the channel counts
+    of the levels, finest first; ONNX Runtime is fastest with multiples of 16. `block_counts` are
+    the residual blocks of each level after the first.
     """
 
-    def __init__(self, classes: int, width: Width = 32) -> None:
+    def __init__(self, classes: int, widths: Sequence[int], block_counts: Sequence[int]) -> None:
         super().__init__()
-        levels = list(pairwise((width, width + 16, *COARSE_WIDTHS)))
-        self.stem = conv_norm_relu(FEATURE_COUNT, width)
+        self.widths, levels = widths, list(pairwise(widths))
+        self.stem = conv_norm_relu(FEATURE_COUNT, widths[0])
         self.down = nn.ModuleList(
-            nn.Sequential(conv_norm_relu(fine, coarse, stride=2), Residual(coarse))
-            for fine, coarse in levels
+            nn.Sequential(
+                conv_norm_relu(fine, coarse, stride=2), *(Residual(coarse) for _ in range(count))
+            )
+            for (fine, coarse), count in zip(levels, block_counts, strict=True)
         )
         self.narrow = nn.ModuleList(conv_norm(coarse, fine, 1) for fine, coarse in levels[::-1])
         self.up = nn.ModuleList(conv_norm_relu(fine, fine) for fine, _ in levels[::-1])
-        self.head = nn.Conv2d(width, classes, 1)
+        self.head = nn.Conv2d(widths[0], classes, 1)
 
     def encode(self, image: Tensor) -> list[Tensor]:
         return run_encoder_stages(self.stem(compute_surface_features(image)), self.down)
@@ -82,3 +85,13 @@ class Compact(EncoderDecoder):
         for narrow, up in zip(self.narrow, self.up, strict=True):
             x = up(functional.interpolate(narrow(x), scale_factor=2.0) + skips.pop())
         return x
+
+
+def build_compact(classes: int, width: Width = 32) -> SurfaceUNet:
+    """`width` is the channel count at full resolution, where channels cost the most time."""
+    return SurfaceUNet(classes, (width, width + 16, 64, 96, 128), (1, 1, 1, 1))
+
+
+def build_lean(classes: int) -> SurfaceUNet:
+    """Spends its operations at the coarse levels, which halves the time of `compact`."""
+    return SurfaceUNet(classes, (16, 32, 48, 96, 128), (0, 1, 1, 2))

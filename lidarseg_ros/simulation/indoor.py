@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lidarseg_ros.simulation.obstacles import build_furniture, build_obstacle
+from lidarseg_ros.simulation.obstacles import build_furniture, build_obstacle, build_stairs
 from lidarseg_ros.simulation.people import build_posed_person
 from lidarseg_ros.simulation.raycast import BOX, Solid
 from lidarseg_ros.simulation.scene_objects import LABEL_IDS, Random
@@ -19,7 +19,7 @@ def build_interior(start: float, end: float, random: Random) -> np.ndarray:
     scene.add_slab("sidewalk", (start, end), (-_HALF_WIDTH, _HALF_WIDTH), 0, floor_reflectivity)
     while x < end:
         is_corridor = random.random() < 0.35
-        length = random.uniform(10, 35) if is_corridor else random.uniform(5, 20)
+        length = random.uniform(10, 35) if is_corridor else 3 + 17 * random.random() ** 2
         length += 2 * (abs(x + length) < 1)  # no wall at the sensor's initial position
         half_widths = random.uniform(0.8, 1.7, 2) if is_corridor else random.uniform(1.8, 9, 2)
         _add_room(scene, (x, x + length), half_widths)
@@ -37,6 +37,8 @@ def _add_room(scene: SceneBuilder, x_range: tuple[float, float], half_widths: np
         Solid(BOX, *ceiling, label, reflectivity),
         Solid(BOX, *lintel, label, reflectivity),
     ]
+    furniture_gap = random.choice([1, 4, 12])  # from a cluttered room to a sparse one
+    gaps = {build_furniture: furniture_gap, build_obstacle: 50, build_posed_person: 30}
     for side, half_width in zip((-1, 1), half_widths.tolist(), strict=True):
         outer_y = side * _HALF_WIDTH
         end_wall = (end - 0.1, end + 0.1), (side * _DOOR_HALF_WIDTH, outer_y)
@@ -49,9 +51,11 @@ def _add_room(scene: SceneBuilder, x_range: tuple[float, float], half_widths: np
             x = next_x
         if half_width > 5:
             y = side * half_width / 2
+            if random.random() < 0.4:
+                scene.add_rotated_object(build_stairs, random.uniform(start, end), 1.5 * y)
             for x in scene.sample_positions(x_range, 4, 9):
                 scene.add_slab("building", (x, x + 0.45), (y, y + 0.45), 8, reflectivity)
-        for builder, gap in ((build_furniture, 12), (build_obstacle, 50), (build_posed_person, 30)):
+        for builder, gap in gaps.items():
             for x in scene.sample_positions(x_range, 0.8, 1 + gap / half_width):
                 y = half_width - 0.3 if random.random() < 0.35 else random.uniform(0.8, half_width)
                 if np.hypot(x, y) > 1.3:

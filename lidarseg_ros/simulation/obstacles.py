@@ -114,6 +114,17 @@ def _build_cabinet(random: Random) -> list[Solid]:
     return _build_table(random, (length, width, height)) + shelves
 
 
+def build_stairs(random: Random) -> list[Solid]:
+    """A flight of 3 to 12 steps that rises along x, with a landing."""
+    rise, tread, width, landing = random.uniform((0.13, 0.25, 1, 0.3), (0.2, 0.38, 4, 2)).tolist()
+    step_count = int(random.integers(3, 13))
+    lengths = landing + tread * np.arange(step_count, 0, -1)
+    return [
+        _build_part(BOX, (length, width, rise), index * rise, (lengths[0] - length) / 2)
+        for index, length in enumerate(lengths.tolist())
+    ]
+
+
 _OBSTACLE_BUILDERS = (
     *(_build_box, _build_brick, _build_pallet, _build_pile) * 2,
     *(_build_tyre, _build_log, build_cone, _build_bin, _build_rock, _build_seat),

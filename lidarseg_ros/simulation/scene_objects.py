@@ -62,6 +62,26 @@ def build_truck(random: Random) -> list[Solid]:
     ]
 
 
+def build_articulated_lorry(random: Random) -> list[Solid]:
+    """A tractor unit and a semi-trailer, 12 to 18 m long."""
+    length, height, floor_z, gap = random.uniform([9.5, 3.3, 0.9, 0.3], [15, 4.1, 1.3, 1.0])
+    label, reflectivity = LABEL_IDS["truck"], random.uniform(0.1, 0.6)
+    rear, cab_x, cab_top = -1.5 - length / 2, length / 2 + gap - 0.4, random.uniform(2.9, height)
+    axles = [*(rear + 2 + 1.3 * np.arange(random.integers(2, 4))), cab_x - 3.5, cab_x]
+    trailer = -1.5, 0, (height + floor_z) / 2, length, 2.55, height - floor_z
+    return [
+        Solid(BOX, *trailer, label, reflectivity),
+        Solid(BOX, cab_x, 0, (cab_top + 0.4) / 2, 2.2, 2.5, cab_top - 0.4, label, reflectivity),
+        Solid(BOX, cab_x - 2.2, 0, 0.8, 5, random.uniform(1, 2.3), 0.55, label, 0.1),
+        *(
+            Solid(int(shape), x, y, 0.5, 1.0, 0.6, 1.0, label, random.uniform(0.03, 0.3))
+            for shape in random.choice([BOX, ELLIPSOID], 1)
+            for x in axles
+            for y in (-0.97, 0.97)
+        ),
+    ]
+
+
 def _build_upright_person(random: Random, label: int, base_z: float, stride: float) -> list[Solid]:
     height, reflectivity = random.uniform([1.5, 0.1], [1.95, 0.45])
     limbs = [
@@ -85,7 +105,7 @@ def build_person(random: Random) -> list[Solid]:
 
 
 def build_bus(random: Random) -> list[Solid]:
-    length, height = random.uniform([5.5, 2.3], [12, 3.2])
+    length, height = random.uniform([5.5, 2.3], [14, 3.4])
     label, reflectivity = LABEL_IDS["other-vehicle"], random.uniform(0.15, 0.45)
     return [
         Solid(BOX, 0, 0, 0.85, length, 2.3, 1.0, label, reflectivity),

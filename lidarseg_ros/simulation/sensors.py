@@ -41,6 +41,8 @@ SENSORS = {
 }
 TRAINING_SENSORS = SENSORS | {
     "stacked-vlp32": replace(SENSORS["vlp32"], stacked_offset=0.15),
+    "os0-32": Sensor(np.linspace(45, -45, 32), 1024),
+    "upward-ringless": Sensor(np.linspace(52, -7, 48), 512, scatter=0.6),
     "forward-ringless": Sensor(np.linspace(11, -13, 128), 1024, scatter=0.2, horizontal_fov=90.0),
 }
 

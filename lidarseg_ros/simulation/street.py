@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from lidarseg_ros.simulation import scene_objects
-from lidarseg_ros.simulation.obstacles import build_cone, build_obstacle
+from lidarseg_ros.simulation.obstacles import build_cone, build_obstacle, build_stairs
 from lidarseg_ros.simulation.people import build_posed_person
 from lidarseg_ros.simulation.raycast import BOX, Solid, transform_solids
 from lidarseg_ros.simulation.scene_objects import LABEL_IDS, Random
@@ -99,7 +99,7 @@ def build_street(start: float, end: float, random: Random) -> np.ndarray:
 
 
 def build_cluttered_street(start: float, end: float, random: Random) -> np.ndarray:
-    """`build_street` with debris, rows of cones and people in all poses on the road."""
+    """`build_street` with debris, rows of cones, stairs, and people in all poses on the road."""
     solids, scene = build_street(start, end, random), SceneBuilder(random)
     scene.instance_count = int(solids[:, Solid._fields.index("label")].max()) >> 16
     for builder in (build_obstacle, build_posed_person):
@@ -108,7 +108,29 @@ def build_cluttered_street(start: float, end: float, random: Random) -> np.ndarr
     for x in scene.sample_positions((start, end), 30, 120):
         for cone_x in x + random.uniform(1, 4) * np.arange(random.integers(2, 8)):
             scene.add_rotated_object(build_cone, cone_x, LANE / 2)
+    for x in scene.sample_positions((start, end), 15, 80):
+        scene.add_rotated_object(build_stairs, x, random.choice([-1, 1]) * random.uniform(5, 9))
     return np.vstack([solids, *scene.solids])
+
+
+def build_motorway(start: float, end: float, random: Random) -> np.ndarray:
+    """Lanes between guard rails, with lorries and buses at close range, as rows of `Solid`."""
+    road, x_range = SceneBuilder(random), (start, end)
+    y_range = -_SCENE_HALF_WIDTH, _SCENE_HALF_WIDTH
+    road.add_slab("road", x_range, y_range, 0, random.uniform(0.1, 0.3))
+    vehicles = [scene_objects.build_truck, scene_objects.build_bus, scene_objects.build_car]
+    vehicles += [scene_objects.build_articulated_lorry] * 2
+    for side in (-1, 1):
+        lane_count = int(random.integers(0, 3))
+        for lane in range(1, lane_count + 1):
+            speed, heading = random.choice([0, random.uniform(5, 14)]), random.choice([-1, 1])
+            for x in road.sample_positions(x_range, 20, 45):
+                y = side * lane * LANE + random.uniform(-0.4, 0.4)
+                road.add_object(road.choose_builder(vehicles), x, y, 0, heading * speed, heading)
+        edge = (lane_count + 0.5) * LANE + random.uniform(0.5, 3)
+        road.add_guard_rail(x_range, side * edge)
+        road.add_plots(x_range, side, edge + random.uniform(0.5, 3), 0.02)
+    return np.array(road.solids, np.float64)
 
 
 def build_traffic(start: float, end: float, random: Random) -> np.ndarray:
@@ -186,6 +208,14 @@ class SceneBuilder:
         """Add a static object with a random yaw on z = 0."""
         yaw = self.random.uniform(0, 2 * np.pi)
         self.add_object(lambda random: transform_solids(builder(random), yaw), x, y, 0)
+
+    def add_guard_rail(self, x_range: tuple[float, float], y: float) -> None:
+        """Add a beam along x, and its posts."""
+        top, spacing, reflectivity = self.random.uniform([0.65, 2, 0.15], [0.9, 4, 0.5])
+        beam = sum(x_range) / 2, y, top - 0.16, x_range[1] - x_range[0], 0.08, 0.32
+        self.solids.append(Solid(BOX, *beam, LABEL_IDS["fence"], reflectivity))
+        for x in np.arange(*x_range, spacing):
+            self.add_slab("fence", (x, x + 0.12), (y * 1.01, y * 1.03), top - 0.05, reflectivity)
 
     def add_block(self, x_range: tuple[float, float], side: int, edge: float) -> None:
         """One side of the road between two side roads, from `edge` outwards."""

@@ -11,6 +11,7 @@ from lidarseg_ros.model.metadata import REFINER_NETWORK
 from lidarseg_ros.networks import build_network, check_width, get_base_network
 from lidarseg_ros.training.config import TrainingConfig
 from lidarseg_ros.training.distillation import Teacher
+from lidarseg_ros.training.hard_negatives import FalsePositiveMiner
 from lidarseg_ros.training.methods import cluster_classes
 from lidarseg_ros.training.module import SegmentationModule, TrainingModule
 from lidarseg_ros.training.point_dataset import PointCropDataset
@@ -45,7 +46,12 @@ def build_module(
         load_pretrained_weights(config.pretrained, network)
     if start and not (config.from_scratch or resumes):
         load_initial_weights(start, network, config.model)
-    dataset = build_dataset(config, network, data, teacher)
+    if config.hard_negatives and not (start and config.paste):
+        raise LidarsegError("hard_negatives: needs `paste`, and a trained model by start_from")
+    miner = None
+    if start and config.hard_negatives:
+        miner = FalsePositiveMiner(resolve_weights(start), config.hard_negatives)
+    dataset = build_dataset(config, network, data, teacher, miner)
     module: SegmentationModule
     if start and config.is_fine_tuning and not config.freeze:
         replay = build_dataset(build_replay_config(config), network, data)
@@ -67,9 +73,15 @@ def build_module(
 
 
 def build_dataset(
-    config: TrainingConfig, network: nn.Module, data: Path, teacher: Teacher | None = None
+    config: TrainingConfig,
+    network: nn.Module,
+    data: Path,
+    teacher: Teacher | None = None,
+    miner: FalsePositiveMiner | None = None,
 ) -> RangeCropDataset:
     spec = get_base_network(network).reads
+    if spec and (config.replay or miner):
+        raise LidarsegError("replay and hard_negatives need a network that labels pixels")
     pool = ScanPool(config, data, spec.scans if spec else 1, with_poses=teacher is not None)
     if config.sources:
         logger.info("Checked %d recorded scans", pool.recorded_count)
@@ -81,7 +93,7 @@ def build_dataset(
         )
     if spec:
         return PointCropDataset(pool, config, spec)
-    return (SequenceDataset if config.window > 1 else RangeCropDataset)(pool, config)
+    return (SequenceDataset if config.window > 1 else RangeCropDataset)(pool, config, miner)
 
 
 def _find_macro_clusters(

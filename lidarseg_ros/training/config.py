@@ -56,6 +56,7 @@ class AugmentationConfig(StrictModel):
     mounting_height: Probability = 0.07
     origin_error: Probability = 0.28
     no_intensity: Probability = 0.2
+    degraded: Probability = 0.0  # of each scan of a window after the first
 
     @model_validator(mode="after")
     def _validate_exclusive_pairs(self) -> "AugmentationConfig":
@@ -63,6 +64,13 @@ class AugmentationConfig(StrictModel):
             if (total := sum(getattr(self, key) for key in pair)) > 1:
                 raise ValueError(f"{' + '.join(pair)} is {total:g}, but must be at most 1")
         return self
+
+
+class ReplayConfig(StrictModel):
+    """A buffer of prepared images, from which each step cuts its crops."""
+
+    reuse: int = Field(4, ge=1)  # steps for each newly prepared batch
+    size: int = Field(2400, ge=1)  # images
 
 
 class MethodsConfig(StrictModel):
@@ -93,13 +101,16 @@ class TrainingConfig(StrictModel):
     simulation: SimulationConfig = SimulationConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
     paste: tuple[list[str], ...] = ()  # groups of classes whose objects are copied between scans
+    hard_negatives: tuple[str, ...] = ()  # classes whose false positives are pasted too
+    replay: ReplayConfig | None = None
     steps: int = Field(10_000, ge=1)
     batch_size: int = Field(8, ge=1)
     crop_width: int = Field(128, ge=32, multiple_of=16)
     learning_rate: float = Field(1e-2, gt=0)
+    decay_share: float = Field(1.0, ge=0, le=1)  # of the steps; the rate is constant before them
     optimiser: Literal["muon", "adamw"] = "muon"
     weight_decay: float = Field(0.05, ge=0)
-    precision: Literal["32-true", "bf16-mixed"] = "32-true"
+    precision: Literal["32-true", "bf16-mixed", "auto"] = "32-true"
     save_every: int = Field(500, ge=1)
     workers: int = Field(0, ge=0)
     seed: int = Field(0, ge=0)
@@ -125,6 +136,10 @@ class TrainingConfig(StrictModel):
             raise ValueError("batch_size counts scans, so it must be a multiple of window")
         if self.paste and self.window > 1:
             raise ValueError("objects cannot be pasted into windows: set paste to []")
+        if self.replay and (self.window > 1 or self.methods.organised_batches):
+            raise ValueError("replay mixes single scans: set it to null, or window to 1")
+        if self.replay and self.is_fine_tuning:
+            raise ValueError("replay is for a full training: set fine_tune to false")
         if self.model.network == REFINER_NETWORK and (self.validation or self.start_from):
             raise ValueError(f"{REFINER_NETWORK} takes neither validation nor start_from")
         if self.methods.organised_batches and self.window > 1:
@@ -152,15 +167,36 @@ class TrainingConfig(StrictModel):
         if self.window < 2:  # units that fine-tuning only carries over
             inherited["model"]["memory"] = None
         with wrap_errors(source, TypeError):
-            model = inherited["model"] | changes.get("model", {})
-            if model["network"] != self.model.network:
-                model["options"] = changes["model"].get("options", {})
-            return TrainingConfig.model_validate(inherited | changes | {"model": model})
+            return TrainingConfig.model_validate(_merge_recipes(inherited, changes))
+
+
+def _merge_recipes(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Replace the keys of `base`, and those within its `model`. `options` belong to one network."""
+    if "model" not in changes:
+        return base | changes
+    old_model = base.get("model", {})
+    model = old_model | changes["model"]
+    if model.get("network") != old_model.get("network"):
+        model["options"] = changes["model"].get("options", {})
+    return base | changes | {"model": model}
+
+
+def _read_recipe(path: Path, children: tuple[Path, ...] = ()) -> Any:
+    """Return the keys of `path`, over those of the recipe that it `extends`."""
+    with wrap_errors(path, yaml.YAMLError, TypeError):
+        if path.resolve() in children:
+            raise ValueError("extends itself")
+        recipe = yaml.safe_load(path.read_bytes())
+        if not isinstance(recipe, dict) or "extends" not in recipe:
+            return recipe
+        base_path = path.parent / Path(recipe.pop("extends")).expanduser()
+        return _merge_recipes(dict(_read_recipe(base_path, (*children, path.resolve()))), recipe)
 
 
 def read_config(path: Path) -> TrainingConfig:
-    with wrap_errors(path, yaml.YAMLError):
-        return TrainingConfig.model_validate(yaml.safe_load(path.read_bytes()))
+    recipe = _read_recipe(path)
+    with wrap_errors(path):
+        return TrainingConfig.model_validate(recipe)
 
 
 def read_stored_config(path: Path) -> TrainingConfig:

@@ -1,6 +1,7 @@
 """The Lightning modules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import lightning
 import numpy as np
@@ -22,10 +23,32 @@ from lidarseg_ros.training.losses import (
 )
 from lidarseg_ros.training.muon import Muon
 from lidarseg_ros.training.range_dataset import RangeCropDataset, Sample
+from lidarseg_ros.training.replay import ReplayBuffer
 
 _LOSS_SAMPLE_SIZE = 300_000  # of a batch; neighbouring pixels carry nearly the same signal
 _METHOD_SAMPLE_SIZE = 6000  # of a batch, for the fairness and contrastive losses
 _AUXILIARY_WEIGHT = 0.4
+_WARM_UP_SHARE = 0.03  # of the steps
+
+
+def compute_rate_factor(config: TrainingConfig, step: int) -> float:
+    """Return the share of `learning_rate`: a warm-up, a constant, and a linear decay to zero."""
+    decay = (1 - step / config.steps) / config.decay_share if config.decay_share else 1.0
+    return min((step + 1) / (_WARM_UP_SHARE * config.steps), 1.0, decay)
+
+
+@dataclass
+class _SizedBatches:
+    """Gives Lightning the length of an epoch."""
+
+    batches: Iterator[Sequence[Tensor]]
+    length: int
+
+    def __iter__(self) -> Iterator[Sequence[Tensor]]:
+        return self.batches
+
+    def __len__(self) -> int:
+        return self.length
 
 
 class TrainingModule(lightning.LightningModule):
@@ -37,6 +60,9 @@ class TrainingModule(lightning.LightningModule):
         super().__init__()
         self.config, self.metadata, self.batches = config, config.model, batches
         self.network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._replay = config.replay and ReplayBuffer(
+            config.replay, config.batch_size, config.crop_width
+        )
 
     def compute_loss(self, batch: Sequence[Tensor]) -> Tensor:
         raise NotImplementedError
@@ -46,15 +72,21 @@ class TrainingModule(lightning.LightningModule):
         self.log("loss", loss, prog_bar=True, batch_size=1)
         return loss
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> Iterable[Sequence[Tensor]]:
         """An 'epoch' is the steps up to the next checkpoint, so that resuming is exact."""
-        config, start, rank_count = self.config, self.trainer.global_step, self.trainer.world_size
-        end = min(start + config.save_every, config.steps)
-        rank_steps = range(start * rank_count + self.global_rank, end * rank_count, rank_count)
+        config, start = self.config, self.trainer.global_step
+        steps = range(start, min(start + config.save_every, config.steps))
+        if not self._replay:
+            return self._load_batches(steps)
+        batches = self._replay.generate_batches(steps, self._load_batches, config.seed, self.device)
+        return _SizedBatches(batches, len(steps))
+
+    def _load_batches(self, indices: range) -> DataLoader:
+        config, rank_count = self.config, self.trainer.world_size
         return DataLoader(
             self.batches,
             batch_size=None,
-            sampler=rank_steps,
+            sampler=[index * rank_count + self.global_rank for index in indices],
             num_workers=config.workers,
             pin_memory=self.device.type == "cuda",
             # Forked workers share the simulated scans and sprites, and keep the allocator settings.
@@ -77,9 +109,9 @@ class TrainingModule(lightning.LightningModule):
         )
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimiser, steps = self.build_optimiser(), self.config.steps
+        optimiser = self.build_optimiser()
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimiser, lambda step: min((step + 1) / (0.03 * steps), 1 - step / steps)
+            optimiser, lambda step: compute_rate_factor(self.config, step)
         )
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

@@ -14,6 +14,7 @@ from lidarseg_ros.training.sources import ScanPool
 from lidarseg_ros.training.targets import Scan, Window, get_target_rows
 from lidarseg_ros.training.transforms.channels import perturb_channels, rotate_channels
 from lidarseg_ros.training.transforms.factory import build_augmentation
+from lidarseg_ros.training.transforms.sprite_bank import HardNegativeMiner
 
 # Network input (6, H, W) and int32 targets (H, W); in a sequence also the motion input.
 Sample = tuple[np.ndarray, ...]
@@ -24,15 +25,17 @@ _DEFAULT_SETTINGS = SegmenterSettings.model_validate({})
 class RangeCropDataset(Dataset[Sample]):
     """One item is one batch, and depends only on the seed and its step."""
 
-    def __init__(self, pool: ScanPool, config: TrainingConfig) -> None:
+    def __init__(
+        self, pool: ScanPool, config: TrainingConfig, miner: HardNegativeMiner | None = None
+    ) -> None:
         self._pool, self._config = pool, config
         self.members = pool.targets.members
         self.macro = get_macro_indices(config.model.classes, config.model.macro_classes)[1]
         width = config.model.projection.width
-        crop = min(config.crop_width, width)
+        crop = width if config.replay else min(config.crop_width, width)
         self._columns = slice((width - crop) // 2, (width + crop) // 2)
         self._bearings = -np.pi * crop / width, np.pi * crop / width
-        self.augmentation = build_augmentation(config, pool, self._bearings)
+        self.augmentation = build_augmentation(config, pool, self._bearings, miner)
 
     def __len__(self) -> int:
         return self._config.steps

@@ -6,8 +6,10 @@ import reprlib
 import warnings
 import zlib
 from pathlib import Path
+from typing import Literal
 
 import lightning
+import torch
 import yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
@@ -17,7 +19,7 @@ from lidarseg_ros.inference.torch_engine import select_torch_device
 from lidarseg_ros.io.atomic import copy_atomically, remove_stale_outputs, write_atomically
 from lidarseg_ros.io.overwrite import check_replaceable
 from lidarseg_ros.networks import get_base_network
-from lidarseg_ros.networks.compact import Compact
+from lidarseg_ros.networks.compact import SurfaceUNet
 from lidarseg_ros.networks.serialisation import export_onnx, load_weights
 from lidarseg_ros.training.builder import build_module
 from lidarseg_ros.training.config import TrainingConfig, read_stored_config
@@ -133,7 +135,7 @@ def _fit_model(
         num_nodes=ranks // local,
         strategy=DDPStrategy(find_unused_parameters=True) if ranks > 1 else "auto",
         use_distributed_sampler=False,
-        precision=config.precision,
+        precision=_select_precision(config, device),
         benchmark=True,  # cuDNN selects its kernels once, since image sizes are constant
         max_epochs=-(-config.steps // config.save_every),
         reload_dataloaders_every_n_epochs=1,
@@ -154,13 +156,23 @@ def _fit_model(
     if ranks > 1:
         weights = b"".join(p.detach().cpu().numpy().tobytes() for p in module.parameters())
         logger.info("Rank %d of %d: weights %08x", trainer.global_rank, ranks, zlib.crc32(weights))
-    if trainer.is_global_zero and config.is_fine_tuning and isinstance(base, Compact):
+    if trainer.is_global_zero and config.is_fine_tuning and isinstance(base, SurfaceUNet):
         export_models(module.network, module.metadata, config, data, output / "model.onnx")
     elif trainer.is_global_zero and base.exportable:
         export_onnx(module.network, module.metadata, output / "model.onnx")
     elif trainer.is_global_zero:
         (output / _FINISHED).touch()
     trainer.strategy.barrier()
+
+
+def _select_precision(config: TrainingConfig, device: str) -> Literal["32-true", "bf16-mixed"]:
+    if config.precision != "auto":
+        return config.precision
+    if device == "cuda":
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = torch.cpu._is_avx512_bf16_supported()
+    return "bf16-mixed" if has_bfloat16 else "32-true"
 
 
 def _check_run_directory(config: TrainingConfig, output: Path) -> None:

@@ -75,6 +75,10 @@ class Targets:
         """For each target row, whether all its classes are in `names`; False at rows -2 and -1."""
         return np.array([*(classes <= set(names) for classes in self._sets), False, False])
 
+    def build_exclusion_mask(self, names: Collection[str]) -> np.ndarray:
+        """As `build_row_mask`, for the rows that have none of `names`."""
+        return self.build_row_mask({entry.name for entry in self._classes} - set(names))
+
     @property
     def members(self) -> np.ndarray:
         """(targets, classes): 1 where a class satisfies a target."""

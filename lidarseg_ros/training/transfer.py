@@ -1,16 +1,19 @@
 """Starting from other weights, whose classes may differ."""
 
 from pathlib import Path
+from typing import cast
 
 from safetensors.torch import load_file
 from torch import nn
 
 from lidarseg_ros.errors import LidarsegError, wrap_errors
 from lidarseg_ros.model.metadata import ModelMetadata, RecurrentConfig
-from lidarseg_ros.networks import get_base_network
+from lidarseg_ros.networks import build_network, get_base_network
+from lidarseg_ros.networks.compact import SurfaceUNet
 from lidarseg_ros.networks.rangevit import RangeViT
 from lidarseg_ros.networks.serialisation import load_weights
 from lidarseg_ros.resources import get_resource_path
+from lidarseg_ros.training.pruning import prune_network
 
 
 def resolve_weights(name: str) -> Path:
@@ -35,9 +38,23 @@ def has_compatible_units(old: RecurrentConfig | None, new: RecurrentConfig | Non
 
 
 def load_initial_weights(name: str, network: nn.Module, metadata: ModelMetadata) -> None:
-    """Copy every weight that both have. A class with an old one's name keeps that one's output."""
+    """Copy every weight that both have. A class with an old one's name keeps that one's output.
+
+    A wider `SurfaceUNet` is pruned first, and loses its recurrent units.
+    """
     path = resolve_weights(name)
     source, source_metadata = load_weights(path)
+    old_base, new_base = get_base_network(source), get_base_network(network)
+    if (
+        isinstance(old_base, SurfaceUNet)
+        and isinstance(new_base, SurfaceUNet)
+        and old_base.widths != new_base.widths
+    ):
+        changes = {"network": metadata.network, "options": metadata.options, "memory": None}
+        source_metadata = source_metadata.model_copy(update=changes)
+        source = build_network(source_metadata)
+        with wrap_errors(path):
+            prune_network(old_base, cast(SurfaceUNet, source))
     check_same_network(path, source_metadata, metadata.network)
     if has_compatible_units(source_metadata.memory, metadata.memory):
         units = source.get_submodule("units").state_dict()

@@ -1,5 +1,6 @@
 """Builds the augmentation pipeline of a recipe."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,9 +33,11 @@ from lidarseg_ros.training.transforms.solids import (
     cast_objects,
     sample_objects,
 )
-from lidarseg_ros.training.transforms.sprite_bank import build_sprite_banks
+from lidarseg_ros.training.transforms.sprite_bank import HardNegativeMiner, build_sprite_banks
 from lidarseg_ros.training.transforms.sprites import SpriteCaster
 
+logger = logging.getLogger(__name__)
+_PERSON_WEIGHT = 5.0  # of pasted people, and of hard negatives, relative to every other group
 _MAX_MODEL_COUNT = 5000  # of obstacles, and of people
 _PAVED = ("road", "parking", "sidewalk")
 _GROUND = (*_PAVED, "terrain")
@@ -60,6 +63,7 @@ class Augmentation:
     pattern: Transform
     objects: InsertObjects
     conditions: Transform  # ego vehicle, weather and the remaining sensor properties
+    degradation: Transform  # of single scans within a window
     origin: RandomOrigin
     bearings: Bearings
 
@@ -81,7 +85,10 @@ class Augmentation:
         return _match_intensity_presence(Compose(stages)(result, random), scan)
 
     def augment_window(self, window: Window, random: Random) -> Window:
-        """All scans get the same sensor, weather and static solids; no mixing and no sprites."""
+        """All scans get the same sensor, weather and static solids; no mixing and no sprites.
+
+        Degrading a later scan makes its history the better evidence.
+        """
         rotation, shift = self.pose.sample_matrix(random), self.origin.sample_matrix(random)
         pattern_seed, conditions_seed = random.integers(1 << 62, size=2)
         result: Window = []
@@ -98,6 +105,7 @@ class Augmentation:
             moved = [placed._replace(pose=current_from_first @ placed.pose) for placed in objects]
             scan = cast_objects(scan, moved, random)
             scan = self.conditions(scan, np.random.default_rng(conditions_seed))
+            scan = self.degradation(scan, random) if result else scan
             scan = _match_intensity_presence(transform_scan(scan, shift), original)
             result.append((scan, pose @ np.linalg.inv(shift)))
         return result
@@ -110,7 +118,12 @@ def _match_intensity_presence(scan: Scan, original: Scan) -> Scan:
     return scan
 
 
-def build_augmentation(config: TrainingConfig, pool: ScanPool, bearings: Bearings) -> Augmentation:
+def build_augmentation(
+    config: TrainingConfig,
+    pool: ScanPool,
+    bearings: Bearings,
+    miner: HardNegativeMiner | None = None,
+) -> Augmentation:
     """Objects are placed between the azimuths `bearings`."""
     options, names = config.augmentation, [entry.name for entry in config.model.classes]
     _validate_classes(config, names)
@@ -118,9 +131,15 @@ def build_augmentation(config: TrainingConfig, pool: ScanPool, bearings: Bearing
     is_ground, is_paved = (pool.targets.build_row_mask(group) for group in (_GROUND, _PAVED))
     normalise = NormaliseIntensity(config.model.normalisation.intensity_levels)
     groups = [[names.index(name) for name in group] for group in config.paste]
-    banks = build_sprite_banks(pool, groups, is_ground, normalise) if groups else []
+    banks = build_sprite_banks(pool, groups, is_ground, normalise, miner) if groups else []
     is_person = ["person" in group for group in config.paste]
-    sprites = SpriteCaster(banks, is_person, Placement(options.sprites, is_ground, bearings))
+    weights = [_PERSON_WEIGHT if each else 1.0 for each in is_person]
+    if miner:
+        logger.info("Mined %d hard negatives", len(banks[-1]))
+        is_person.append(False)
+        weights.append(_PERSON_WEIGHT)
+    placement = Placement(options.sprites, is_ground, bearings)
+    sprites = SpriteCaster(banks, weights, is_person, placement)
     kinds = []
     if options.obstacles:  # low obstacles would be hidden in grass, so most stand on paved ground
         models = _build_models(build_obstacle, config)
@@ -149,6 +168,10 @@ def build_augmentation(config: TrainingConfig, pool: ScanPool, bearings: Bearing
         RandomApply((options.range_noise, sensors.AddRangeNoise())),
         RandomApply((options.dual_returns, sensors.AddDualReturns())),
     ]
+    faults: list[Transform] = [sensors.ResampleBeams(), sensors.OccludeSectors()]
+    if rows["snow"] >= 0:
+        snow = weather.AddPrecipitation(rows["snow"], (0.03, 0.14), (2.0, 9.0))
+        faults.append(Compose([snow, RemoveEmptyRays()]))
     pattern: list[Transform] = [
         RandomApply(
             (options.beams, sensors.ResampleBeams()),
@@ -165,6 +188,7 @@ def build_augmentation(config: TrainingConfig, pool: ScanPool, bearings: Bearing
         pattern=Compose(pattern),
         objects=InsertObjects(sprites, kinds, bearings),
         conditions=Compose(conditions),
+        degradation=RandomApply(*((options.degraded / len(faults), each) for each in faults)),
         origin=RandomOrigin(options.mounting_height, options.origin_error),
         bearings=bearings,
     )

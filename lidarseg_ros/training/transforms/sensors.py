@@ -130,6 +130,15 @@ class LimitFieldOfView:
         return _select_usable(select_points(scan, np.abs(offsets) < half_width), scan)
 
 
+class OccludeSectors:
+    """Removes 30 to 60% of the azimuths, in regular sectors that repeat every 4 to 20 degrees."""
+
+    def __call__(self, scan: Scan, random: Random) -> Scan:
+        period, share = np.radians(random.uniform(4, 20)), random.uniform(0.3, 0.6)
+        phases = to_spherical(scan.points).azimuth / period + random.random()
+        return _select_usable(select_points(scan, phases - np.floor(phases) > share), scan)
+
+
 class AddRangeNoise:
     """Moves points along their rays, with a standard deviation of 0.5 to 3 cm."""
 

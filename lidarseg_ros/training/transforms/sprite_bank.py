@@ -1,7 +1,7 @@
 """Depth images (sprites) of labelled objects, extracted once from the recorded scans."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.sparse import coo_matrix
@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
 from lidarseg_ros.runtime.jit import allocating_kernel
+from lidarseg_ros.training.parallel import map_in_forks
 from lidarseg_ros.training.sources import ScanPool
 from lidarseg_ros.training.targets import Scan, get_target_rows
 from lidarseg_ros.training.transforms.base import select_points
@@ -16,8 +17,9 @@ from lidarseg_ros.training.transforms.channels import NormaliseIntensity
 from lidarseg_ros.training.transforms.rays import estimate_beam_spacing
 
 CELL_SIZE = 0.025  # metres
-_MAX_SCAN_COUNT, _MAX_SPRITES_PER_SCAN = 1000, 6  # the latter for each group
+_MAX_SCAN_COUNT, _MAX_SPRITES_PER_SCAN = 2000, 6  # the latter for each group
 _VOXEL_SIZE = 0.25
+_MIN_FALSE_POSITIVE_COUNT, _NEGATIVE_RADIUS = 3, 0.8  # pixels; metres
 _MIN_POINT_COUNT, _MIN_HEIGHT, _MAX_CLEARANCE, _MAX_LENGTH = 20, 0.7, 0.5, 13.0
 
 
@@ -34,32 +36,73 @@ class Sprite(NamedTuple):
     resolution: float  # between the beams that sampled it
 
 
+class HardNegativeMiner(Protocol):
+    """Finds the points that a model takes for one of `class_names`, rightly or not."""
+
+    class_names: Sequence[str]
+
+    def find_positives(self, scan: Scan, random: np.random.Generator) -> Scan: ...
+
+
 def build_sprite_banks(
     pool: ScanPool,
     groups: Sequence[list[int]],
     is_ground: np.ndarray,
     normalise: NormaliseIntensity,
+    miner: HardNegativeMiner | None = None,
 ) -> list[list[Sprite]]:
-    """The sprites of each group of target rows."""
-    banks: list[list[Sprite]] = [[] for _ in groups]
-    for index in range(0, pool.recorded_count, pool.recorded_count // _MAX_SCAN_COUNT + 1):
-        scan, instance_ids, is_verified = pool.recorded_scans[index].read_instances()
-        rows = get_target_rows(scan.targets)
-        ground = scan.points[::7][is_ground[rows[::7]], :3]
+    """The sprites of each group of target rows and, as a last group, the miner's negatives."""
+
+    def extract_sprites(index: int) -> list[list[Sprite]]:
+        original, instance_ids, is_verified = pool.recorded_scans[index].read_instances()
+        rows, random = get_target_rows(original.targets), np.random.default_rng(index)
+        ground = original.points[::7][is_ground[rows[::7]], :3]
         candidates = np.flatnonzero(is_verified & ~is_ground[rows])
-        if not len(ground) or not len(candidates):
-            continue
-        scan, spacing, rows = normalise(scan), estimate_beam_spacing(scan), rows[candidates]
-        random = np.random.default_rng(index)
-        for bank, group in zip(banks, groups, strict=True):
-            selected = candidates[np.isin(rows, group)]
-            instances = list(_split_instances(scan.points[selected], instance_ids[selected]))
-            for choice in random.permutation(len(instances))[:_MAX_SPRITES_PER_SCAN]:
-                indices = selected[instances[choice]]
-                instance = Scan(scan.points[indices], scan.targets[indices])
-                if sprite := build_sprite(instance, ground, spacing):
-                    bank.append(sprite)
+        scan, spacing = normalise(original), estimate_beam_spacing(original)
+        instances: list[list[np.ndarray]] = []
+        for group in groups:
+            selected = candidates[np.isin(rows[candidates], group)]
+            parts = _split_instances(scan.points[selected], instance_ids[selected])
+            instances.append([selected[part] for part in parts])
+        if miner:
+            is_negative = pool.targets.build_exclusion_mask(miner.class_names) & ~is_ground
+            positives = miner.find_positives(original, random)
+            instances.append([*_find_negative_instances(scan, positives, is_negative)])
+        sampled = (
+            [group[choice] for choice in random.permutation(len(group))[:_MAX_SPRITES_PER_SCAN]]
+            for group in instances
+        )
+        return [
+            [
+                sprite
+                for indices in group
+                if len(ground)
+                and (sprite := build_sprite(Scan(*(x[indices] for x in scan)), ground, spacing))
+            ]
+            for group in sampled
+        ]
+
+    indices = range(0, pool.recorded_count, pool.recorded_count // _MAX_SCAN_COUNT + 1)
+    banks: list[list[Sprite]] = [[] for _ in range(len(groups) + bool(miner))]
+    for scan_sprites in map_in_forks(extract_sprites, indices):
+        for bank, sprites in zip(banks, scan_sprites, strict=True):
+            bank += sprites
     return banks
+
+
+def _find_negative_instances(
+    scan: Scan, positives: Scan, is_negative: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yield the indices of the negative points in a cylinder around each false positive."""
+    points = positives.points[is_negative[get_target_rows(positives.targets)]]
+    candidates = np.flatnonzero(is_negative[get_target_rows(scan.targets)])
+    xy = scan.points[candidates, :2]
+    for cluster in _split_instances(points, np.zeros(len(points)), _MIN_FALSE_POSITIVE_COUNT):
+        indices = candidates[
+            np.hypot(*(xy - points[cluster, :2].mean(axis=0)).T) < _NEGATIVE_RADIUS
+        ]
+        if len(indices) >= _MIN_POINT_COUNT:
+            yield indices
 
 
 def build_sprite(instance: Scan, ground: np.ndarray, beam_spacing: float) -> Sprite | None:
@@ -91,9 +134,11 @@ def build_sprite(instance: Scan, ground: np.ndarray, beam_spacing: float) -> Spr
     )
 
 
-def _split_instances(points: np.ndarray, instance_ids: np.ndarray) -> Iterator[np.ndarray]:
+def _split_instances(
+    points: np.ndarray, instance_ids: np.ndarray, min_count: int = _MIN_POINT_COUNT
+) -> Iterator[np.ndarray]:
     """Point indices of each instance: by id, or by connected voxels where the id is 0."""
-    if len(points) < _MIN_POINT_COUNT:
+    if len(points) < min_count:
         return
     components, without_id = instance_ids.astype(np.int64), np.flatnonzero(instance_ids == 0)
     if len(without_id):
@@ -104,7 +149,7 @@ def _split_instances(points: np.ndarray, instance_ids: np.ndarray) -> Iterator[n
         graph = coo_matrix((np.ones(pairs.shape[1]), tuple(pairs)), (len(first), len(first)))
         components[without_id] = -1 - connected_components(graph, directed=False)[1][inverse]
     values, counts = np.unique(components, return_counts=True)
-    for value in values[counts >= _MIN_POINT_COUNT]:
+    for value in values[counts >= min_count]:
         yield np.flatnonzero(components == value)
 
 

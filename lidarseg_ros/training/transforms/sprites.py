@@ -11,19 +11,22 @@ from lidarseg_ros.training.transforms.placement import GroundSampler, Placement,
 from lidarseg_ros.training.transforms.rays import RayIndex, estimate_beam_spacing
 from lidarseg_ros.training.transforms.sprite_bank import CELL_SIZE, Sprite
 
-_PERSON_WEIGHT = 5.0  # relative to every other group
 _CHILD_PROBABILITY, _GROUP_PROBABILITY, _NEAR_STRUCTURE_PROBABILITY = 0.12, 0.25, 0.35
 _MAX_DISTANCE = 45.0
 
 
 class SpriteCaster:
-    """Casts sprites from `banks`. Those marked in `is_person` are the most frequent."""
+    """Casts sprites from `banks`, in proportion to `weights`. People also come in groups."""
 
     def __init__(
-        self, banks: list[list[Sprite]], is_person: list[bool], placement: Placement
+        self,
+        banks: list[list[Sprite]],
+        weights: list[float],
+        is_person: list[bool],
+        placement: Placement,
     ) -> None:
         self.banks, self._is_person, self._placement = banks, is_person, placement
-        self._weights = np.where(is_person, _PERSON_WEIGHT, 1.0) * [bool(bank) for bank in banks]
+        self._weights = np.array(weights) * [bool(bank) for bank in banks]
 
     def cast_in_place(
         self, scan: Scan, ray_index: RayIndex, scene: SceneSample, random: Random
