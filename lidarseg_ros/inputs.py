@@ -26,6 +26,7 @@ class InputScan(NamedTuple):
     times: np.ndarray | None = None  # (N,) float64, in any unit and from any origin
     viewpoint: np.ndarray | None = None  # (4, 4) float64, from the sensor's frame to the cloud's
     up: np.ndarray | None = None  # (3,) float64 unit vector against gravity, in the cloud's frame
+    base: np.ndarray | None = None  # (4, 4) float64, from the vehicle's frame to the cloud's
     offset: np.ndarray = np.zeros(3)  # (3,) float64, subtracted from coordinates as large as UTM's
 
 
@@ -37,6 +38,7 @@ def validate_scan(
     times: ArrayLike | None = None,
     viewpoint: ArrayLike | None = None,
     up: ArrayLike | None = None,
+    base: ArrayLike | None = None,
 ) -> InputScan:
     array, offset = validate_points(points)
     return InputScan(
@@ -47,6 +49,7 @@ def validate_scan(
         validate_point_field("times", times, np.float64, len(array)),
         None if viewpoint is None else validate_pose(viewpoint, "viewpoint"),
         None if up is None else validate_direction(up, "up"),
+        None if base is None else validate_pose(base, "base"),
         offset,
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist
 from lidarseg_ros.inference.refinement import number_instances
 from lidarseg_ros.objects.tracker import TrackedObject, Tracks
+from lidarseg_ros.odometry.uncertainty import convert_to_ros_order, transform_covariance
 from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
 
 
@@ -25,6 +26,10 @@ class Result:
     track_id: np.ndarray  # (N,) uint32, stable over time; 0 for none
     objects: tuple[TrackedObject, ...]
     warnings: tuple[str, ...]  # faults of the geometry or the poses that hold for this scan
+    is_blind: bool  # next to nothing is in view, so the absence of obstacles means nothing
+    pose_covariance: np.ndarray  # (6, 6) of x, y, z and the rotations about the world's axes
+    is_pose_given: bool  # False if `pose` is estimated, also when a given one was rejected
+    twist_covariance: np.ndarray | None  # (6, 6) in ROS's order: linear, then angular
     # (6,) angular (rad/s) and linear (m/s) velocity of the cloud's frame, along its own axes.
     twist: np.ndarray | None = None  # None without stamps, and after a reset
 
@@ -39,16 +44,27 @@ def build_result(scan: PreprocessedScan, tracks: Tracks, seconds: dict[str, floa
     labels = tracks.labels
     if labels.instance is not None:  # the ground and tracking stages may have changed labels
         labels = labels._replace(instance=number_instances(labels.instance, labels.label))
+    motion, twist = scan.motion, _compute_velocity(scan)
+    pose = motion.world_from_rays @ scan.rays_from_cloud
+    covariance = transform_covariance(motion.covariance, scan.rays_from_cloud)
+    twist_covariance = None
+    if twist is not None and motion.period:
+        step_covariance = transform_covariance(motion.step_covariance, scan.rays_from_cloud)
+        twist_covariance = convert_to_ros_order(step_covariance, np.eye(3)) / motion.period**2
     return Result(
         **labels._asdict(),
-        pixels=image.source.reshape(image.grid.height, image.grid.width),
+        pixels=image.source.reshape(image.grid.height, image.grid.width).copy(),
         seconds=seconds,
-        pose=scan.motion.world_from_rays @ scan.rays_from_cloud,
+        pose=pose,
         moving=tracks.moving,
         track_id=tracks.track_id,
         objects=tracks.objects,
         warnings=scan.warnings,
-        twist=_compute_velocity(scan),
+        is_blind=scan.is_blind,
+        pose_covariance=convert_to_ros_order(covariance, pose[:3, :3]),
+        is_pose_given=motion.is_given,
+        twist_covariance=twist_covariance,
+        twist=twist,
     )
 
 

@@ -66,10 +66,11 @@ class Segmenter:
         times: ArrayLike | None = None,
         viewpoint: ArrayLike | None = None,
         up: ArrayLike | None = None,
+        base: ArrayLike | None = None,
     ) -> Result:
         """Label one scan. `InputScan` gives the shape, unit and frame of each argument."""
         stages, timer = self._stages, StageTimer()
-        inputs = validate_scan(points, pose, stamp, ring, times, viewpoint, up)
+        inputs = validate_scan(points, pose, stamp, ring, times, viewpoint, up, base)
         scan = stages.preprocessor.process_scan(inputs, timer)
         if scan.discontinuity:
             stages.reset_temporal_state()

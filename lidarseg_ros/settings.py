@@ -1,9 +1,10 @@
 """Every setting, declared once. Keywords, flags, ROS parameters and launch arguments follow it."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal, get_args, get_origin
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic.fields import FieldInfo
 
 from lidarseg_ros.validation import StrictModel
@@ -34,6 +35,29 @@ def _split_numbers(value: object) -> object:
     return value.strip(" []()").replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _parse_polygon(value: object) -> object:
+    """Parse `[[x, y], ...]`, as Nav2's footprint is written, or a flat list of the numbers."""
+    if isinstance(value, str):
+        value = re.sub(r"[][(),]", " ", value).split()
+    if isinstance(value, Sequence) and all(isinstance(item, str | float | int) for item in value):
+        return [value[index : index + 2] for index in range(0, len(value), 2)]
+    return value
+
+
+def _check_area(corners: tuple[tuple[float, float], ...]) -> tuple[tuple[float, float], ...]:
+    edges = zip(corners, (*corners[1:], *corners[:1]), strict=True)
+    if abs(sum(x * next_y - y * next_x for (x, y), (next_x, next_y) in edges)) < 1e-6:
+        raise ValueError("give at least 3 corners in order, as in [[0.4, 0.3], [-0.4, 0.3], ...]")
+    return corners
+
+
+_Coordinate = Annotated[float, Field(ge=-50, le=50)]
+Polygon = Annotated[
+    tuple[tuple[_Coordinate, _Coordinate], ...],
+    Field(max_length=256),
+    BeforeValidator(_parse_polygon),
+    AfterValidator(_check_area),
+]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 Position = Annotated[tuple[float, float, float], BeforeValidator(_split_numbers)]
 Pose = Annotated[tuple[float, float, float, float, float, float], BeforeValidator(_split_numbers)]
@@ -95,6 +119,11 @@ class SegmenterSettings(StrictModel):
         le=50,
         description="Points within this many metres, seen from above, are the vehicle and get "
         "label 0; unset detects the vehicle, and 0 keeps every point.",
+    )
+    footprint: Polygon | None = Field(
+        None,
+        description="The robot's outline in base_frame, in metres, as in Nav2: [[x, y], ...]. "
+        "Points above it get label 0; unset detects the vehicle.",
     )
     intensity: Literal["auto", "ignore"] = Field(
         "auto", description="auto uses intensities of any scale; ignore labels by shape alone."

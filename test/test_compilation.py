@@ -1,8 +1,10 @@
 """The kernels' compilation: its progress, its cache, and its completeness after `warm_up`."""
 
 import gc
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +80,18 @@ def test_compiler_process_ignores_modules_in_working_directory(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     assert start_compiler_process().wait(timeout=300) == 0
+
+
+def test_cached_kernel_is_recompiled_after_a_change_in_another_file(tmp_path):
+    package = tmp_path / "lidarseg_ros"
+    shutil.copytree(Path(jit.__file__).parents[1], package, ignore=shutil.ignore_patterns("*.nb?"))
+    imports = "from lidarseg_ros.runtime.jit import kernel\nfrom lidarseg_ros.value import VALUE\n"
+    (package / "example.py").write_text(f"{imports}@kernel\ndef get_value(): return VALUE")
+    code = "from lidarseg_ros.example import get_value as f; print(f(), len(f.stats.cache_hits))"
+    for value, expected in ((1, "1 0"), (1, "1 1"), (22, "22 0")):
+        (package / "value.py").write_text(f"VALUE = {value}")
+        output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+        assert output.strip() == expected
 
 
 def test_no_kernel_is_loaded_after_warm_up(simulated, tmp_path):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lidarseg_ros import Segmenter
+from lidarseg_ros import LidarsegError, Segmenter
 from lidarseg_ros.io.scans import read_scan
 from lidarseg_ros.sensor.ego_vehicle import EgoVehicleFilter, find_roof_candidates
 from lidarseg_ros.sensor.ground_plane import GroundPlane
@@ -69,6 +69,43 @@ def test_people_near_stationary_vehicle_keep_labels(segmenter, solids):
         result = segmenter(points, np.eye(4), 0.1 * index)
         assert np.sum(labels == PERSON) > 20
         assert result.label[labels == PERSON].all()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_people_who_keep_pace_are_never_removed(seed):
+    """Their flat tops may be level with the roof, and 10 cm from its edge."""
+    random = np.random.default_rng(seed)
+    gap, side = random.uniform(0.1, 0.5), random.choice([-1, 1])
+    height = 1.6 if seed % 2 else random.uniform(1.2, 1.95)
+    positions = [(x, side * (1.0 + gap)) for x in random.uniform(-0.8, 0) + np.array([0, 0.55])]
+    solids = [ROOF, *(build_person(x, y, height) for x, y in [*positions, (1.4 + gap, 0)])]
+    points, labels = scan_scene(*solids)
+    removed = labels[train_filter(lambda _: solids, step=0.5).find_points(points)]
+    assert set(removed) == {VEHICLE} and len(removed) > 0.9 * np.sum(labels == VEHICLE)
+
+
+def test_crowd_around_a_moving_mast_is_not_removed():
+    crowd = [build_person(0.55 * np.cos(a), 0.55 * np.sin(a), 1.8) for a in np.arange(6) * 1.047]
+    assert not len(train_filter(lambda _: crowd, step=0.5).find_points(scan_scene(*crowd)[0]))
+
+
+@pytest.mark.parametrize("yaw", [0, 2])
+def test_footprint_removes_exactly_the_points_above_it(yaw):
+    points, labels = scan_scene(ROOF, build_person(0, 1.1, 1.7))
+    base = np.eye(4)  # 1 m behind the sensor, on the ground
+    base[:3, 3] = -1, 0, -SENSOR_HEIGHT
+    turn = np.eye(4)
+    turn[:2, :2] = [[np.cos(yaw), -np.sin(yaw)], [np.sin(yaw), np.cos(yaw)]]
+    points[:, :3] = points[:, :3] @ turn[:3, :3].T
+    footprint = "[[2.25, 0.85], [2.25, -0.85], [-0.25, -0.85], [-0.25, 0.85]]"
+    result = Segmenter(device="cpu", footprint=footprint)(points, base=turn @ base)
+    np.testing.assert_array_equal(result.label == 0, labels == VEHICLE)
+
+
+@pytest.mark.parametrize("footprint", ["[[1, 1], [1, -1]]", "[[1, 1], [1], [0, 0]]", "a", []])
+def test_invalid_footprint_error_names_the_setting(footprint):
+    with pytest.raises(LidarsegError, match="footprint"):
+        Segmenter(footprint=footprint)
 
 
 def test_wall_along_path_is_not_removed():

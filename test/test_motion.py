@@ -39,7 +39,9 @@ def simulate_drive(name, scan_count, **options):
 def estimate_motions(scans, poses=None, stamp_scale=1):
     estimator = EgoMotionEstimator()
     return [
-        estimator.estimate_motion(project_points(scan.points), pose, stamp_scale * scan.stamp, None)
+        estimator.estimate_motion(
+            project_points(scan.points), pose, stamp_scale * scan.stamp, None, np.eye(4)
+        )
         for scan, pose in zip(scans, poses or [None] * len(scans), strict=True)
     ]
 

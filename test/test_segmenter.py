@@ -90,12 +90,34 @@ def test_random_input_gets_one_label_per_point(segmenter, seed):
         assert np.isfinite(result.probability).all()
 
 
+FORK_DURING_UPDATE = """
+import os, signal
+from lidarseg_ros import Segmenter
+from lidarseg_ros.simulation.drive import drive
+from lidarseg_ros.simulation.sensors import SENSORS
+
+segmenter, scans = Segmenter(device="cpu", threads=2), list(drive(SENSORS["vlp16"], 6))
+segmenter(scans[0].points, scans[0].pose)
+for scan, following in zip(scans[1:], scans[2:]):
+    segmenter(scan.points, scan.pose)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(not segmenter(following.points, following.pose).label.all())
+    print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_forked_child_continues_the_stream():
+    output = subprocess.check_output([sys.executable, "-c", FORK_DURING_UPDATE], timeout=500)
+    assert output.split() == [b"0"] * 4
+
+
 def test_inputs_and_results_are_not_aliased(segmenter, simulated):
     points, pose = simulated[0].points.copy(), simulated[0].pose.copy()
     first = segmenter(points, pose)
     copies = first.label.copy(), first.probability.copy()
     np.testing.assert_array_equal(points, simulated[0].points)
-    points[:], pose[:] = 0, 0
+    points[:], pose[:], first.pixels[:], first.pose[:], first.moving[:] = 0, 0, 10**9, 0, True
     second = segmenter(simulated[1].points, simulated[1].pose)
     np.testing.assert_array_equal((first.label, first.probability), copies)
     segmenter.reset()

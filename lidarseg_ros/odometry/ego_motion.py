@@ -17,13 +17,20 @@ from lidarseg_ros.odometry.keyframe import KeyframeRegistrar, LocalScan
 from lidarseg_ros.odometry.pose_monitor import MIN_STEP, PoseMonitor, PoseStep
 from lidarseg_ros.odometry.stamps import MAX_SCAN_PERIOD, ScanClock
 from lidarseg_ros.odometry.surfaces import find_elevated_pixels, sample_surfaces
+from lidarseg_ros.odometry.uncertainty import (
+    GIVEN_POSE_COVARIANCE,
+    MAX_SPEED,
+    compute_lost_covariance,
+    compute_step_covariance,
+    propagate_covariance,
+)
 from lidarseg_ros.sensor.projected_scan import ProjectedScan
 
 logger = logging.getLogger(__name__)
 
-_MAX_SPEED = 80.0  # m/s
 _OVERLAP_STRIDE, _MIN_ELEVATED_PIXELS = 5, 20  # the count is of the pixels at that stride
 _MIN_OVERLAP = 0.35
+_MIN_ANCHOR_PIXELS = 100  # of the scan that defines the world frame
 _IDENTITY = np.eye(4)
 _IDENTITY.flags.writeable = False
 
@@ -44,6 +51,9 @@ class Motion(NamedTuple):
     period: float | None = None  # seconds since the previous scan, if both have stamps
     warnings: tuple[str, ...] = ()  # faults of the poses that hold for this scan
     rays_from_stamp: np.ndarray = np.eye(4)  # (4, 4) float64, from the ray frame at the stamp
+    is_given: bool = False  # whether `world_from_rays` is the given pose
+    covariance: np.ndarray = GIVEN_POSE_COVARIANCE  # of `world_from_rays`; see `uncertainty`
+    step_covariance: np.ndarray = compute_lost_covariance(None)  # of the motion in `period`
 
 
 class NoOdometry:
@@ -55,10 +65,17 @@ class NoOdometry:
         pose: np.ndarray | None,
         stamp: float | None,
         times: np.ndarray | None,
+        last_pose: np.ndarray,
     ) -> Motion:
-        """`pose` is 4x4, from the ray frame at `stamp` to the world, and `stamp` is in seconds."""
-        world_pose = np.eye(4) if pose is None else pose
-        return Motion(scan, None, "there is no previous scan", world_from_rays=world_pose)
+        """`pose` is 4x4, from the ray frame at `stamp` to the world, and `stamp` is in seconds.
+
+        `last_pose` is the pose if the cloud's frame has not moved since the previous scan.
+        """
+        motion = Motion(scan, None, "there is no previous scan")
+        if pose is None:
+            covariance = compute_lost_covariance(None)
+            return motion._replace(world_from_rays=last_pose, covariance=covariance)
+        return motion._replace(world_from_rays=pose, is_given=True)
 
     def reset(self) -> None:
         """Discard the previous scan."""
@@ -85,6 +102,7 @@ class EgoMotionEstimator(NoOdometry):
 
     def __init__(self) -> None:
         self._logged_warnings: set[str] = set()
+        self._covariance: np.ndarray | None = None  # None until a scan defines the world frame
         self.reset()
 
     def estimate_motion(
@@ -93,6 +111,7 @@ class EgoMotionEstimator(NoOdometry):
         pose: np.ndarray | None,
         stamp: float | None,
         times: np.ndarray | None,
+        last_pose: np.ndarray,
     ) -> Motion:
         period = self._clock.measure_period(stamp)
         motion: Motion | str
@@ -104,7 +123,8 @@ class EgoMotionEstimator(NoOdometry):
             sweep = parse_sweep(scan, times, stamp and stamp * self._clock.unit, period)
             motion = self._continue_trajectory(scan, pose, period, sweep)
         if isinstance(motion, str):
-            motion = self._start_trajectory(scan, pose, motion)
+            motion = self._start_trajectory(scan, pose, last_pose, motion)
+        motion = motion._replace(covariance=self._update_covariance(motion, period))
         self._given_pose, self._world_pose = pose, motion.world_from_rays
         fault = None if pose is None else self._monitor.fault
         warnings = tuple(filter(None, (self._clock.warning if motion.alignment else None, fault)))
@@ -118,18 +138,32 @@ class EgoMotionEstimator(NoOdometry):
         self._clock, self._monitor = ScanClock(), PoseMonitor()
         self._given_pose = self._world_pose = self._twist = self._period = None
 
+    def _update_covariance(self, motion: Motion, period: float | None) -> np.ndarray:
+        if motion.is_given:
+            self._covariance = GIVEN_POSE_COVARIANCE
+        elif self._covariance is None:
+            if np.count_nonzero(motion.scan.image.range) < _MIN_ANCHOR_PIXELS:
+                return compute_lost_covariance(None)
+            self._covariance = compute_step_covariance(np.zeros((6, 6)))
+        elif motion.alignment and self._twist is not None:
+            step = motion.alignment.previous_from_current
+            self._covariance = propagate_covariance(self._covariance, step, self._twist)
+            self._covariance += self._registrar.unobserved
+        else:
+            self._covariance = self._covariance + compute_lost_covariance(period)
+        return self._covariance
+
     def _start_trajectory(
-        self, scan: ProjectedScan, pose: np.ndarray | None, reason: str
+        self, scan: ProjectedScan, pose: np.ndarray | None, last_pose: np.ndarray, reason: str
     ) -> Motion:
         if self._twist is not None:  # once for a series of unrelated scans
             logger.info("Temporal state reset: %s", reason)
-        world_pose = pose
-        if world_pose is None or self._monitor.fault:
-            world_pose = _IDENTITY if self._world_pose is None else self._world_pose
+        world_pose = last_pose if pose is None or self._monitor.fault else pose
+        is_given = world_pose is pose
         self._registrar, self._twist = KeyframeRegistrar(LocalScan(scan, _IDENTITY)), None
         self._world_from_local = world_pose = world_pose.copy()
         self._local_from_given = _IDENTITY if pose is None else np.linalg.inv(pose)
-        return Motion(scan, None, reason, np.eye(4), world_pose)
+        return Motion(scan, None, reason, np.eye(4), world_pose, is_given=is_given)
 
     def _continue_trajectory(
         self,
@@ -164,18 +198,22 @@ class EgoMotionEstimator(NoOdometry):
         is_keyframe = self._registrar.add_scan(
             LocalScan(scan, local_pose), force_keyframe=is_first and sweep is not None
         )
-        world_pose = self._world_from_local @ local_pose
+        world_pose, is_given = self._world_from_local @ local_pose, False
         if pose is not None:
             rays_from_world = np.linalg.inv(pose @ offset)
             if not step.is_posed and (is_keyframe or step.is_mismatch or self._given_pose is None):
                 self._local_from_given = local_pose @ rays_from_world
             if not (step.is_mismatch or self._monitor.fault):
-                world_pose = pose @ offset
+                world_pose, is_given = pose @ offset, True
                 if not self._monitor.is_suspect or step.is_posed or is_keyframe:
                     self._world_from_local = world_pose @ np.linalg.inv(local_pose)
         self._twist, self._period = step.twist, period
+        unobserved = self._registrar.unobserved * (not step.is_posed)
         return Motion(
-            scan, alignment, None, local_pose, world_pose, period, (), np.linalg.inv(offset)
+            *(scan, alignment, None, local_pose, world_pose, period),
+            rays_from_stamp=np.linalg.inv(offset),
+            is_given=is_given,
+            step_covariance=compute_step_covariance(unobserved),
         )
 
     def _estimate_step(
@@ -202,7 +240,7 @@ class EgoMotionEstimator(NoOdometry):
         if not self._monitor.schedule_check(twist, predicted_twist):
             return posed
         step = self._register_scan(scan, sweep, predicted_twist, local_pose)
-        if np.linalg.norm(twist[3:]) > 1 + _MAX_SPEED * (period or MAX_SCAN_PERIOD):
+        if np.linalg.norm(twist[3:]) > 1 + MAX_SPEED * (period or MAX_SCAN_PERIOD):
             step = step._replace(is_mismatch=True)
         was_suspect = self._monitor.is_suspect
         self._monitor.record_check(PoseStep(self._given_pose, pose, step.twist), step.is_mismatch)

@@ -32,6 +32,7 @@ class KeyframeRegistrar:
         self._registration_count = 0
         self._inlier_ratio = self._best_inlier_ratio = 0.0
         self._voxel_size = 0.5
+        self.unobserved = np.zeros((6, 6))  # of the last `Registration`
 
     def register_samples(
         self, samples: SurfaceSamples, predicted: np.ndarray | None, given: np.ndarray | None
@@ -51,6 +52,7 @@ class KeyframeRegistrar:
                 candidate = self._search_globally(samples)
                 result = candidate if is_refuted(samples, result, candidate, 0.0) else result
         self._inlier_ratio, self._voxel_size = result.inlier_ratio, samples.voxel_size
+        self.unobserved = result.unobserved
         self._best_inlier_ratio = max(self._best_inlier_ratio, self._inlier_ratio)
         pose = origin @ result.target_from_source
         left, _, right = np.linalg.svd(pose[:3, :3])

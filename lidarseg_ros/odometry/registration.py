@@ -18,6 +18,7 @@ _MAX_ITERATIONS, _COARSE_SAMPLE_COUNT = 4, 500  # at each scale; at all but the 
 _INLIER_DISTANCE = 0.16
 _LEVER_ARM = 20.0  # makes rotations comparable with translations
 _MIN_INFORMATION = 0.004  # of the total weight; a direction with less is not updated
+_UNOBSERVED_STEP = 3.0  # metres; the deviation of one step along such a direction
 _MIN_VOTES, _MIN_VOTE_FRACTION = 3, 0.01  # a count, plus a fraction of the samples
 _MIN_VOTE_RATIO = 2.0
 _SECTOR_COUNT, _MIN_SECTORS = 24, 4
@@ -29,6 +30,8 @@ class Registration(NamedTuple):
 
     target_from_source: np.ndarray  # (4, 4)
     inliers: np.ndarray  # (M,) bool, the samples that lie on a surface of the target
+    # (6, 6) the covariance of a twist along the directions that the scene does not constrain
+    unobserved: np.ndarray = np.zeros((6, 6))
 
     @property
     def inlier_ratio(self) -> float:
@@ -55,7 +58,9 @@ def refine_pose(samples: SurfaceSamples, target: RangeImage, pose: np.ndarray) -
             pose = pose @ integrate_twist(update)
             if measure_twist(update, lever_arm) < (0.05 if is_final else 0.1) * scale:
                 break
-    return Registration(pose, np.abs(residuals) < _INLIER_DISTANCE * samples.voxel_size)
+    directions = _UNOBSERVED_STEP * units[:, None] * vectors[:, np.isinf(values)]
+    inliers = np.abs(residuals) < _INLIER_DISTANCE * samples.voxel_size
+    return Registration(pose, inliers, directions @ directions.T)
 
 
 def count_votes(

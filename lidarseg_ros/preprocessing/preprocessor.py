@@ -34,6 +34,7 @@ class PreprocessedScan:
     rays_from_cloud: np.ndarray  # (4, 4) float64, from the cloud's frame at its stamp
     metadata: ModelMetadata
     warnings: tuple[str, ...] = ()  # faults of the geometry or the poses that hold for this scan
+    is_blind: bool = False  # next to nothing is in view
 
     @property
     def projected(self) -> ProjectedScan:
@@ -96,25 +97,34 @@ class ScanPreprocessor:
             else SensorEstimator(*size, settings, tolerance, log_level)
         )
         self._odometry = NoOdometry() if settings.temporal == "none" else EgoMotionEstimator()
+        self._world_from_cloud = np.eye(4)  # of the previous scan
 
     def process_scan(self, scan: InputScan, timer: StageTimer | None = None) -> PreprocessedScan:
         timer = timer or StageTimer()
         scan = self._drop_disabled_fields(scan)
-        hints = MountingHints(scan.offset, scan.viewpoint, scan.up, scan.pose)
+        hints = MountingHints(scan.offset, scan.viewpoint, scan.up, scan.pose, scan.base)
         projected = self.sensor.project_cloud(scan.points, scan.ring, hints)
         projected = apply_fixed_projection(projected, self._metadata.projection)
         timer.end_stage("projection")
 
         if self.sensor.changed:
             self._odometry.reset()
-        pose = None if scan.pose is None else scan.pose @ np.linalg.inv(self.sensor.rays_from_cloud)
-        motion = self._odometry.estimate_motion(projected, pose, scan.stamp, scan.times)
+        cloud_from_rays = np.linalg.inv(self.sensor.rays_from_cloud)
+        pose = None if scan.pose is None else scan.pose @ cloud_from_rays
+        motion = self._odometry.estimate_motion(
+            projected, pose, scan.stamp, scan.times, self._world_from_cloud @ cloud_from_rays
+        )
         if motion.alignment:
             self.sensor.update_ego_vehicle(projected, motion.alignment.previous_from_current)
         timer.end_stage("motion")
         rays_from_cloud = motion.rays_from_stamp @ self.sensor.rays_from_cloud
-        warnings = self.sensor.warnings + motion.warnings
-        return PreprocessedScan(motion, rays_from_cloud, self._metadata, warnings)
+        if self._settings.temporal != "none":
+            self._world_from_cloud = motion.world_from_rays @ rays_from_cloud
+        visibility = self.sensor.visibility
+        warnings = visibility.warnings + self.sensor.warnings + motion.warnings
+        return PreprocessedScan(
+            motion, rays_from_cloud, self._metadata, warnings, visibility.is_blind
+        )
 
     def _drop_disabled_fields(self, scan: InputScan) -> InputScan:
         if self._settings.intensity == "ignore":

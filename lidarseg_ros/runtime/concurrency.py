@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 
@@ -19,13 +20,32 @@ class InlineExecutor(Executor):
 
 
 class BackgroundExecutor(Executor):
-    """Runs tasks in order in one thread. A forked process gets its own thread."""
+    """Runs tasks in order in one thread. A fork waits for them; the child gets its own thread."""
 
     def __init__(self) -> None:
         self._pools: dict[int, Executor] = defaultdict(lambda: ThreadPoolExecutor(1))
+        _background_executors.add(self)
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return self._pools[os.getpid()].submit(function, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """End the thread. A later task starts another."""
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.shutdown(wait, cancel_futures=cancel_futures)
+
+
+_background_executors: WeakSet[BackgroundExecutor] = WeakSet()
+
+
+def _finish_background_tasks() -> None:
+    """A task that is pending during a fork would never complete in the child."""
+    for executor in list(_background_executors):
+        executor.shutdown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_background_tasks)
 
 
 def create_executor(thread_count: int) -> Executor:

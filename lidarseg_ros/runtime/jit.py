@@ -1,9 +1,11 @@
 """The numba options that all per-point kernels are compiled with, and the compiler's progress."""
 
 import gc
+import hashlib
 import logging
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar, cast
 
@@ -43,7 +45,17 @@ def _compile_with_cache(function: F, allocates: bool) -> F:
         dispatcher.enable_caching()
     except RuntimeError:  # neither the package's directory nor the user's cache is writable
         _warn_about_missing_cache()
+    else:  # numba checks only the kernel's own file, but it compiles in helpers from other files
+        index = dispatcher._cache._cache_file
+        index._source_stamp = index._source_stamp, compute_package_digest()
     return cast(F, dispatcher)
+
+
+@cache
+def compute_package_digest() -> str:
+    """Return a hash of all of the package's source files."""
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def inline_kernel(function: F) -> F:

@@ -1,15 +1,15 @@
 """The ego-vehicle filter: finds the returns from the vehicle that carries the sensor.
 
-One scan cannot tell a bonnet from a shoulder, and dropping a person is far worse than labelling a
-roof. So a surface is removed only after it has stayed fixed in the ray frame while the sensor
-travelled `CONFIRMATION_DISTANCE`. Walls and kerbs along the path stay fixed too, so the surface
-must also have a roof's shape: bounded, below the sensor, clear of the ground and surrounding it.
+Dropping a person is far worse than labelling a roof, and a person can keep pace for any distance.
+So a surface is removed only if no person can have its shape: it is level and unbroken over more
+than a person's width. It must also be bounded, below the sensor, clear of the ground and around
+the sensor, and stay fixed in the ray frame over `CONFIRMATION_DISTANCE` of travel.
 """
 
 import numpy as np
-from scipy import ndimage
 
 from lidarseg_ros.geometry.spherical import f32, load_point, to_spherical
+from lidarseg_ros.geometry.union_find import find_root
 from lidarseg_ros.geometry.voxel_keys import compute_voxel_keys
 from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.sensor.ground_plane import GroundPlane
@@ -19,8 +19,10 @@ CONFIRMATION_DISTANCE = 5.0  # metres
 _MAX_STEP = 0.5  # metres of travel that one scan counts for, so that at least 10 scans agree
 _MISS_PENALTY = 4.0  # a voxel is confirmed only if more than 80% of the scans hit it
 _VOXEL_SIZE = 0.05
-_MAX_RADIUS, _CELL_SIZE = 2.8, 0.15
-SEARCH_RADIUS = _MAX_RADIUS + 2 * _CELL_SIZE  # points farther from the z axis are never read
+_MAX_RADIUS, _CELL_SIZE = 2.8, 0.04
+SEARCH_RADIUS = _MAX_RADIUS + 0.3  # points farther from the z axis are never read
+_MAX_CELL_THICKNESS, _MAX_CELL_RISE = 0.1, 0.06  # metres, within a level cell and to the next
+_MAX_PERSON_WIDTH = 0.85  # metres, the diagonal of the bounding box of a person's cross-section
 _SECTOR_COUNT, _MIN_ROOF_SECTORS = 24, 7
 
 
@@ -59,9 +61,9 @@ class EgoVehicleFilter:
 
 
 def find_roof_candidates(points: np.ndarray, ground: GroundPlane) -> np.ndarray:
-    """Return the indices of the points that have a roof's or a bonnet's shape in this scan."""
+    """Return the indices of the points that have a roof's shape in this scan."""
     radius = min(1.3 * ground.height, _MAX_RADIUS)
-    near = find_points_within(points, radius + 2 * _CELL_SIZE)
+    near = find_points_within(points, radius + SEARCH_RADIUS - _MAX_RADIUS)
     return near[_has_roof_shape(points.take(near, axis=0), ground.up, ground.height, radius)]
 
 
@@ -94,7 +96,7 @@ def _surrounds_sensor(azimuths: np.ndarray) -> bool:
 
 
 def _has_roof_shape(xyz: np.ndarray, up: np.ndarray, height: float, radius: float) -> np.ndarray:
-    """Mask a roof that surrounds the sensor and, if there is one, any flat bonnet near it."""
+    """Mask the level surfaces that are wider than a person, if they surround the sensor."""
     mask = np.zeros(len(xyz), np.bool_)
     above_sensor = xyz[:, 0] * up[0] + xyz[:, 1] * up[1] + xyz[:, 2] * up[2]
     elevated = (above_sensor > -0.85 * height).nonzero()[0]
@@ -104,32 +106,48 @@ def _has_roof_shape(xyz: np.ndarray, up: np.ndarray, height: float, radius: floa
     if not _surrounds_sensor(azimuths[is_at_roof_height]):
         return mask
     x, y = points[:, 0], points[:, 1]
-    half = int(radius / _CELL_SIZE) + 5
-    rows, columns = ((v.astype(np.float64) / _CELL_SIZE + half).astype(np.intp) for v in (x, y))
-    occupied = np.zeros((2 * half, 2 * half), np.bool_)
-    occupied[rows, columns] = True
-    labels, label_count = ndimage.label(occupied, np.ones((3, 3)))
-    component = labels[rows, columns]
-    bounds = np.full((4, label_count + 1), np.inf)
-    _bound_components(component, heights, np.sqrt(x * x + y * y), bounds)
-    low, high, inner, outer = bounds[0], -bounds[1], bounds[2], -bounds[3]
+    side = 2 * int(SEARCH_RADIUS / _CELL_SIZE) + 6
+    rows, columns = ((v / f32(_CELL_SIZE) + side // 2).astype(np.intp) for v in (x, y))
+    cells, cell = np.unique(rows * side + columns, return_inverse=True)
+    bottoms, tops = _compute_bounds(cell, heights, len(cells))
+    roots = np.arange(len(cells))
+    _link_level_cells(cells, side, bottoms, tops, np.full(side * side, -1), roots)
 
-    is_bounded = (outer < radius) & (high < 0.1) & (low > -0.6 * height)
-    is_roof = is_bounded & (inner < 0.5 * height) & (high - low < 0.35 * height)
-    is_bonnet = is_bounded & (high - low < 0.1 * height) & (np.bincount(labels.ravel()) >= 4)
-    if _surrounds_sensor(azimuths[is_roof[component] & is_at_roof_height]):
-        mask[elevated] = (is_roof | is_bonnet)[component]
+    low, high = _compute_bounds(surface := roots[cell], heights, len(cells))
+    inner, outer = _compute_bounds(surface, np.hypot(x, y), len(cells))
+    extents = (np.subtract(*_compute_bounds(surface, v, len(cells))) for v in (x, y))
+    is_roof = (np.hypot(*extents) > _MAX_PERSON_WIDTH) & (inner < 0.75 * height) & (outer < radius)
+    is_roof &= (high < 0.1) & (low > -0.6 * height) & (high - low < 0.35 * height)
+    if _surrounds_sensor(azimuths[is_roof[surface] & is_at_roof_height]):
+        mask[elevated] = is_roof[surface]
     return mask
 
 
+def _compute_bounds(groups: np.ndarray, values: np.ndarray, group_count: int) -> np.ndarray:
+    """Return the minimum and the maximum (2, `group_count`) of each group's float32 `values`."""
+    bounds = np.full((2, group_count), np.inf, f32)
+    np.minimum.at(bounds[0], groups, values)
+    np.minimum.at(bounds[1], groups, -values)
+    bounds[1] *= -1
+    return bounds
+
+
 @kernel
-def _bound_components(
-    component: np.ndarray, heights: np.ndarray, distances: np.ndarray, bounds: np.ndarray
+def _link_level_cells(
+    cells: np.ndarray,
+    side: int,
+    bottoms: np.ndarray,
+    tops: np.ndarray,
+    grid: np.ndarray,
+    parents: np.ndarray,
 ) -> None:
-    """Minimise `heights`, their negation, `distances` and their negation in `bounds` (4, K)."""
-    for i in range(len(component)):
-        index, height, distance = component[i], heights[i], np.float64(distances[i])
-        bounds[0, index] = min(bounds[0, index], height)
-        bounds[1, index] = min(bounds[1, index], -height)
-        bounds[2, index] = min(bounds[2, index], distance)
-        bounds[3, index] = min(bounds[3, index], -distance)
+    """Change `parents` from each cell's index to its surface's root. `grid` is filled with -1."""
+    for i in range(len(cells)):
+        if tops[i] - bottoms[i] < _MAX_CELL_THICKNESS:
+            grid[cells[i]] = i
+            for offset in (1, side - 1, side, side + 1):
+                j = grid[cells[i] - offset]
+                if j >= 0 and abs(tops[i] + bottoms[i] - tops[j] - bottoms[j]) < 2 * _MAX_CELL_RISE:
+                    parents[find_root(parents, i)] = find_root(parents, j)
+    for i in range(len(cells)):
+        parents[i] = find_root(parents, i)

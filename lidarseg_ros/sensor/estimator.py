@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from lidarseg_ros.sensor.coverage import CoverageMonitor, Visibility
 from lidarseg_ros.sensor.ego_vehicle import EgoVehicleFilter
 from lidarseg_ros.sensor.ground_plane import GroundPlane
 from lidarseg_ros.sensor.hints import MountingHints
@@ -34,6 +35,7 @@ class RayFrameSensor:
         self.rays_from_cloud = np.eye(4)
         self.changed = False  # whether the last scan came from another sensor than the one before
         self.warnings: tuple[str, ...] = ()  # faults of the last scan's geometry
+        self.visibility = Visibility()  # of the last scan
 
     def project_cloud(
         self, points: np.ndarray, ring: np.ndarray | None, hints: MountingHints = _NO_HINTS
@@ -65,12 +67,25 @@ class SensorEstimator(RayFrameSensor):
         self._log_level = log_level
         self._locator = SensorLocator(overrides.sensor_origin, origin_tolerance)
         self._ground: GroundPlane | None = None
-        self._ego_vehicle = EgoVehicleFilter()
+        self._ego_vehicle, self._coverage = EgoVehicleFilter(), CoverageMonitor()
         self._reference_signature = np.zeros(0)
         self._backoff_scans = self._scans_since_search = 0
 
     def project_cloud(
         self, points: np.ndarray, ring: np.ndarray | None, hints: MountingHints = _NO_HINTS
+    ) -> ProjectedScan:
+        scan = self._locate_and_project(points, ring, hints)
+        assert scan.return_counts is not None
+        if self.changed:
+            self._coverage.rescale_counts()
+        had_warnings, cloud_from_rays = self.visibility.warnings, self.rays_from_cloud[:3, :3].T
+        self.visibility = self._coverage.check_counts(scan.return_counts, cloud_from_rays)
+        if self.visibility.warnings and not had_warnings:
+            self._log_warning(self.visibility.warnings[0])
+        return scan
+
+    def _locate_and_project(
+        self, points: np.ndarray, ring: np.ndarray | None, hints: MountingHints
     ) -> ProjectedScan:
         self.changed = False
         is_tracked = self._locator.track_frame(points, hints)
@@ -104,6 +119,7 @@ class SensorEstimator(RayFrameSensor):
             self._ground,
             self._ego_vehicle,
             limit_view,
+            self._locator.get_base_from_rays(hints),
         )
 
     def _needs_search(self, scan: ProjectedScan, hints: MountingHints) -> bool:

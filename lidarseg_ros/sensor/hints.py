@@ -20,6 +20,7 @@ class MountingHints(NamedTuple):
     viewpoint: np.ndarray | None = None
     up: np.ndarray | None = None
     pose: np.ndarray | None = None
+    base: np.ndarray | None = None
 
     @property
     def has_viewpoint(self) -> bool:

@@ -50,6 +50,13 @@ class SensorLocator:
         """(3,) the sensor's position in the cloud's frame."""
         return np.asarray(-self.rays_from_cloud[:3, 3] @ self.rays_from_cloud[:3, :3])
 
+    def get_base_from_rays(self, hints: MountingHints) -> np.ndarray:
+        """Without `hints.base`, the vehicle's frame is the cloud's, unless that is a map frame."""
+        if hints.base is not None:
+            return np.linalg.inv(self.rays_from_cloud @ hints.base)
+        is_fixed = self._tracking_scans or self._is_map_frame()
+        return np.eye(4) if is_fixed else np.linalg.inv(self.rays_from_cloud)
+
     def transform_cloud(self, points: np.ndarray, hints: MountingHints) -> np.ndarray:
         """Return `points` (N, 4) in the ray frame."""
         frame = self.rays_from_cloud @ build_translation(hints.offset)

@@ -7,13 +7,17 @@ import numpy as np
 from lidarseg_ros.geometry.projection import ImageGrid, RangeImage, build_range_image
 from lidarseg_ros.geometry.spherical import Spherical, to_spherical
 from lidarseg_ros.sensor.beams import Beams, estimate_beams
+from lidarseg_ros.sensor.coverage import count_returns
 from lidarseg_ros.sensor.ego_vehicle import (
     SEARCH_RADIUS,
     EgoVehicleFilter,
     find_points_within,
     find_roof_candidates,
 )
+from lidarseg_ros.sensor.footprint import find_footprint_points
 from lidarseg_ros.sensor.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
+
+_IDENTITY = np.eye(4)
 
 
 class SensorOverrides(Protocol):
@@ -24,6 +28,7 @@ class SensorOverrides(Protocol):
     fov_down: float | None
     fov_up: float | None
     body_radius: float | None
+    footprint: tuple[tuple[float, float], ...] | None
 
 
 class ProjectedScan(NamedTuple):
@@ -38,6 +43,7 @@ class ProjectedScan(NamedTuple):
     beams: Beams
     image: RangeImage
     pixels: np.ndarray  # (N,) int32 flat pixel indices; -1 where the range is 0
+    return_counts: np.ndarray | None = None  # of `count_returns`
     is_plausible: bool = True  # if False, the geometry is not understood, and no point is ground
 
 
@@ -50,6 +56,7 @@ def project_scan(
     previous_ground: GroundPlane | None = None,
     ego_vehicle: EgoVehicleFilter | None = None,
     limit_view: bool = False,
+    base_from_rays: np.ndarray = _IDENTITY,
 ) -> ProjectedScan:
     """Project ray-frame `points` (N, 4). `previous_ground` is used if no ground is detected.
 
@@ -60,15 +67,18 @@ def project_scan(
         ground = ground or GroundPlane()
         ground = ground._replace(depth=overrides.sensor_height / ground.up[2])
 
-    if overrides.body_radius is None:
+    own_indices = find_points_within(points, overrides.body_radius or 0)
+    if overrides.footprint:
+        inside = find_footprint_points(points, overrides.footprint, base_from_rays)
+        own_indices = np.union1d(own_indices, inside)
+    ego_indices, roof_candidates = own_indices, own_indices[:0]
+    if overrides.body_radius is None and overrides.footprint is None:
         near = find_points_within(points, SEARCH_RADIUS)
         near_points = points.take(near, axis=0)
         ego_indices = near[(ego_vehicle or EgoVehicleFilter()).find_points(near_points)]
         roof_candidates = near[find_roof_candidates(near_points, ground)] if ground else near[:0]
-    else:
-        ego_indices = find_points_within(points, overrides.body_radius)
-        roof_candidates = ego_indices[:0]
     spherical = to_spherical(points)
+    return_counts = count_returns(spherical, own_indices)
     ego_point_count = int(np.count_nonzero(spherical.range[ego_indices]))
     spherical.range[ego_indices] = 0
 
@@ -90,6 +100,7 @@ def project_scan(
         beams=beams,
         image=build_range_image(points, spherical.range, pixels, grid, roof_candidates),
         pixels=pixels,
+        return_counts=return_counts,
     )
 
 
