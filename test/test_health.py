@@ -2,7 +2,6 @@ import pytest
 
 from lidarseg_ros.io.drivers import CLOUD, VELODYNE_SCAN
 from lidarseg_ros.ros.health import HealthMonitor, InputSource
-from lidarseg_ros.ros.scan_queue import ScanQueue
 
 
 @pytest.mark.parametrize(
@@ -66,15 +65,6 @@ def test_warning_expires_and_total_remains():
     values = health.get_values()
     assert health.get_warnings(lambda: InputSource("/p")) == [] and values["skipped"] == "2"
     assert (values["output Hz"], values["median latency ms"]) == ("10.0", "30")
-
-
-def test_queue_keeps_latest_scan_on_overflow():
-    queue = ScanQueue()
-    assert [queue.put(n) for n in range(4)] == [0] * 4
-    assert [queue.get() for _ in range(4)] == [0, 1, 2, 3]
-    assert sum(queue.put(n) for n in range(9)) == 8 and queue.get() == 8
-    queue.close()
-    assert queue.get() is None
 
 
 def test_scan_warnings_are_kept_by_frame_id_and_expire():

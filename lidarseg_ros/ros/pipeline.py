@@ -53,7 +53,7 @@ class Pipeline:
 
     def start(self) -> None:
         self._health = HealthMonitor()
-        self._queue: ScanQueue[tuple[bytes, float]] = ScanQueue()
+        self._queue: ScanQueue[tuple[bytes, float]] = ScanQueue(self._on_skipped)
         self._worker = threading.Thread(target=self._run_worker, daemon=True)
         self._worker.start()
         self._input = MatchingSubscription(self._node, self._on_cloud, self._on_lost)
@@ -100,8 +100,11 @@ class Pipeline:
 
     def _on_cloud(self, serialised: bytes) -> None:
         self._health.record_event("received")
-        if skipped_count := self._queue.put((serialised, time.monotonic())):
-            self._health.record_event("skipped", skipped_count)
+        arrival_time = time.monotonic()
+        self._queue.put((serialised, arrival_time), arrival_time)
+
+    def _on_skipped(self, count: int) -> None:
+        self._health.record_event("skipped", count)
 
     def _on_lost(self, count: int) -> None:
         self._health.record_event("lost in transport", count)
@@ -117,9 +120,12 @@ class Pipeline:
                 self.reset()
 
     def _process_cloud(self, serialised: bytes, arrival_time: float) -> None:
+        start_time = time.monotonic()
         cloud = deserialize_message(serialised, PointCloud2)
         frame, columns = cloud.header.frame_id, pointcloud2.decode_cloud(cloud)
+        wait_start_time = time.monotonic()
         pose, viewpoint, up, world_frame = self._poses.locate_sensor(cloud, arrival_time)
+        pose_wait_seconds = time.monotonic() - wait_start_time
         scan = Scan(*columns, pose, get_stamp_seconds(cloud), frame, viewpoint=viewpoint, up=up)
         with self._lock:
             result = self._labeller(scan)
@@ -136,6 +142,8 @@ class Pipeline:
         self._health.record_event("labelled", latency=time.monotonic() - arrival_time)
         if "semantic_map" in topics:
             self._publish_map(labelled)
+        # Skipping scans would not shorten the wait for a pose, so that is no load.
+        self._queue.record_processing_time(time.monotonic() - start_time - pose_wait_seconds)
 
     def _publish_map(self, labelled: LabelledScan) -> None:
         if self._map_limiter.try_acquire(time.monotonic(), self._settings.map_period):
