@@ -88,3 +88,55 @@ def test_map_frame_cloud_gets_a_moving_viewpoint(tmp_path, source):
 
 def test_a_loop_in_tf_gives_no_pose(tmp_path):
     assert read_scan(tmp_path, "a", [("a", "b", MOUNTING), ("b", "a", MOUNTING)]).pose is None
+
+
+def write_fleet_bag(path, cloud_topics, tf_namespaces, odom_topics=()):
+    """All robots share their frame ids. Robot `index` drives at y = index, or 10 more by odometry.
+
+    Its LiDAR is 1 + index metres high.
+    """
+    with create_bag(path) as writer:
+        for index, namespace in enumerate(tf_namespaces):
+            mounting = build_pose([0, 0, 1 + index], Rotation.identity())
+            message = BUILD.build_tf(mounting, 1, ("base_link", "velodyne"))
+            writer.write(f"{namespace}/tf_static", 1, message)
+        for time in (10**9, 11 * 10**8):
+            for index, namespace in enumerate(tf_namespaces):
+                pose = build_pose([time / 1e9, index, 0], Rotation.identity())
+                message = BUILD.build_tf(pose, time + index, ("odom", "base_link"))
+                writer.write(f"{namespace}/tf", time, message)
+            for index, topic in enumerate(odom_topics):
+                pose = build_pose([time / 1e9, 10 + index, 0], Rotation.identity())
+                message = BUILD.build_odometry(pose, time, None, ("odom", "velodyne"))
+                writer.write(topic, time, message)
+        for topic in cloud_topics:
+            writer.write(topic, 2 * 10**9, BUILD.build_cloud(POINTS[0], round(STAMP * 1e9)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("cloud_topics", "tf_namespaces", "odom_topics", "expected_y_z"),
+    [
+        (["/robot1/points"], ["/robot1", "/robot2"], [], (0, 1)),
+        (["/robot2/lidar/points"], ["/robot1", "/robot2"], [], (1, 2)),
+        (["/robot10/points"], ["/robot1", "/robot10", ""], [], (1, 2)),
+        (["/ouster/points"], ["", "/robot2"], [], (0, 1)),
+        (["/ouster/points"], ["/robot1"], [], (0, 1)),
+        (["/points"], ["/robot1", "/robot2"], [], None),
+        (["/robot2/points", "/robot1/points"], ["/robot1"], ["/robot1/odom"], None),
+        (["/robot1/points"], ["/robot1", "/robot2"], ["/robot2/odom"], (0, 1)),
+        (["/robot1/points"], ["/robot1", ""], ["/odom"], (0, 1)),
+        (["/robot2/points"], ["/robot1", "/robot2"], ["/robot1/ekf", "/robot2/ekf"], (11, 0)),
+        (["/robot2/points"], [], ["/robot1/odom", "/robot2/odom"], (11, 0)),
+        (["/ouster/points"], [""], ["/odom", "/ouster/odom"], (10, 0)),
+    ],
+)
+def test_poses_come_from_the_namespace_of_the_cloud(
+    tmp_path, cloud_topics, tf_namespaces, odom_topics, expected_y_z
+):
+    path = write_fleet_bag(tmp_path / "a.mcap", cloud_topics, tf_namespaces, odom_topics)
+    (scan,) = open_recording(path, cloud_topics[0])
+    if expected_y_z is None:
+        assert scan.pose is None
+    else:
+        np.testing.assert_allclose(scan.pose[:3, 3], [STAMP, *expected_y_z], atol=1e-6)

@@ -48,7 +48,7 @@ class BagScans:
         self.bag, self.topic = bag, select_topic(bag, topic)
         self.files, self.data_losses = bag.files, bag.data_losses
         self.is_packet_topic = self.topic not in bag.list_topics(CLOUD)
-        self._poses = BagPoses(bag, odom_topic)
+        self._poses = BagPoses(bag, self.topic, odom_topic)
         self.world_frames = self._poses.world_frames
 
     def __len__(self) -> int:

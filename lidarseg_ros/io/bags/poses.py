@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.errors import LidarsegError
+from lidarseg_ros.io.bags.namespaces import select_odometry_topics, select_tf_topics
 from lidarseg_ros.io.bags.reader import Bag
 from lidarseg_ros.io.bags.transform_tree import TransformLink, TransformTree
-from lidarseg_ros.io.bags.translation import TF_MESSAGE
 from lidarseg_ros.io.lidar_frames import (
     LIDAR_FRAME,
     NOT_Z_UP_FRAME,
@@ -34,11 +33,12 @@ class CloudLocation(NamedTuple):
 class BagPoses:
     """Poses come from one odometry topic if TF connects it to the cloud, and otherwise from TF."""
 
-    def __init__(self, bag: Bag, odom_topic: str | None) -> None:
-        self._tree, self._logged_sources = _read_tree(bag), set[str]()
+    def __init__(self, bag: Bag, cloud_topic: str, odom_topic: str | None) -> None:
+        self._tree, self._logged_sources = _read_tree(bag, cloud_topic), set[str]()
         self._odometry: TransformLink | None = None
         self.world_frames: dict[str, str] = {}  # of the poses, by the cloud's frame id
-        self._tracked_frame, self._odom_topics = "", _select_odometry_topics(bag, odom_topic)
+        self._tracked_frame = ""
+        self._odom_topics = select_odometry_topics(bag, cloud_topic, odom_topic)
         for message in (
             bag.read_messages(self._odom_topics[0]) if len(self._odom_topics) == 1 else ()
         ):
@@ -111,20 +111,10 @@ class BagPoses:
             logger.info("%s", message)
 
 
-def _select_odometry_topics(bag: Bag, topic: str | None) -> list[str]:
-    topics = bag.list_topics("nav_msgs/msg/Odometry")
-    named = [name for name in topics if name.lstrip("/") == (topic or "odom").lstrip("/")]
-    if topic and not named:
-        raise LidarsegError(f"no odometry on {topic}; the bag has {', '.join(topics) or 'none'}")
-    return named or [name for name in topics if not name.endswith("/lidarseg/odometry")]
-
-
-def _read_tree(bag: Bag) -> TransformTree:
+def _read_tree(bag: Bag, cloud_topic: str) -> TransformTree:
     tree = TransformTree()
-    topics = bag.list_topics(TF_MESSAGE, "tf/msg/tfMessage")
-    for name in ("tf", "tf_static"):
-        for topic in (topic for topic in topics if topic.rpartition("/")[2] == name):
-            for message in bag.read_messages(topic):
-                for transform in message.transforms:
-                    tree.add_transform(transform, is_static=name == "tf_static")
+    for name, topic in select_tf_topics(bag, cloud_topic).items():
+        for message in bag.read_messages(topic):
+            for transform in message.transforms:
+                tree.add_transform(transform, is_static=name == "tf_static")
     return tree
