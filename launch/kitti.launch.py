@@ -32,12 +32,13 @@ def create_actions(context: LaunchContext) -> list[LaunchDescriptionEntity]:
     # Absolute, or a directory named 08 would reach the node as a number.
     settings["sequence"] = str(Path(settings["sequence"]).expanduser().absolute())
     use_rviz = options.rviz and is_package_installed("rviz2")
+    topic, _, tf_remappings = resolve_cloud_source(options)
     node = Node(
         package="lidarseg_ros",
         executable="replay_node",
         namespace=options.namespace,
         parameters=[settings],
-        remappings=[("points", resolve_cloud_source(options)[0]), ("odom", options.odom_topic)],
+        remappings=[("points", topic), ("odom", options.odom_topic), *tf_remappings],
         output="screen",
         # RViz keeps showing the last scan, unless the replay failed.
         on_exit=lambda end, context: (

@@ -37,7 +37,7 @@ def create_actions(context: LaunchContext) -> list[LaunchDescriptionEntity]:
     reject_misspelt_arguments(context.argv)
     overrides = context.launch_configurations
     options = SegmentLaunchSettings(**parse_arguments(SegmentLaunchSettings, overrides))
-    topic, frame = resolve_cloud_source(options)
+    topic, frame, tf_remappings = resolve_cloud_source(options)
     use_rviz = options.rviz and is_package_installed("rviz2")
     if options.rviz and not use_rviz:
         get_logger("lidarseg").warning("rviz2 is not installed; continuing without RViz")
@@ -55,7 +55,7 @@ def create_actions(context: LaunchContext) -> list[LaunchDescriptionEntity]:
         name="lidarseg",
         namespace=options.namespace or "",
         parameters=[resolve_parameter_file(options), clock | settings],
-        remappings=[("points", topic), ("odom", options.odom_topic)],
+        remappings=[("points", topic), ("odom", options.odom_topic), *tf_remappings],
         output="screen",
         respawn=options.respawn,
         respawn_delay=2.0,
@@ -76,6 +76,7 @@ def create_actions(context: LaunchContext) -> list[LaunchDescriptionEntity]:
                 namespace=options.namespace,
                 arguments=arguments,
                 parameters=[{"use_sim_time": use_sim_time}],
+                remappings=tf_remappings,
             )
         )
     if options.bag:

@@ -204,6 +204,11 @@ class SegmentLaunchSettings(StrictModel):
         description="The PointCloud2 topic; unset is the bag's only one, else /velodyne_points.",
     )
     odom_topic: str = Field("odom", description="The nav_msgs/Odometry topic.")
+    tf_topic: str | None = Field(
+        None,
+        description="The TF topic, such as tf for the one in namespace; static transforms are on "
+        "that name plus _static. Unset is that of the bag's clouds, else /tf.",
+    )
     namespace: str | None = Field(
         None, description="Of the node and its topics: one for each LiDAR."
     )

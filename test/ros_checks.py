@@ -333,6 +333,14 @@ def check_static_tf():
     np.testing.assert_allclose(sources.locate_sensor(cloud, 0).up, [0, 1, 0], atol=1e-9)
 
 
+def check_namespaced_tf():
+    """The replay and the node of the namespace `robot1` use its TF topics, and not the global."""
+    for topic in ("/robot1/tf", "/robot1/tf_static"):
+        wait_until(lambda t=topic: node.count_publishers(t) == node.count_subscribers(t) == 1)
+    for topic in ("/tf", "/tf_static"):
+        assert node.count_publishers(topic) == node.count_subscribers(topic) == 0
+
+
 def check_lost_in_transport():
     publisher, cloud = (
         node.create_publisher(PointCloud2, "points", BEST_EFFORT),

@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 import yaml
+from test_bag_poses import write_fleet_bag
 
 from lidarseg_ros import LidarsegError, Segmenter
 from lidarseg_ros.batch.bag_output import write_bag
@@ -128,10 +130,19 @@ def test_rviz_configuration_shows_the_outputs():
 
 
 def test_the_topic_comes_from_the_bag(bag):
-    assert resolve_cloud_source(SegmentLaunchSettings(bag=bag)) == ("/velodyne_points", "velodyne")
-    assert resolve_cloud_source(SegmentLaunchSettings(topic="/a", rviz_frame="b")) == ("/a", "b")
+    source = resolve_cloud_source(SegmentLaunchSettings(bag=bag))
+    assert (source.topic, source.frame) == ("/velodyne_points", "velodyne")
+    source = resolve_cloud_source(SegmentLaunchSettings(topic="/a", rviz_frame="b"))
+    assert source == ("/a", "b", [])
     with pytest.raises(LidarsegError, match="nowhere"):
         resolve_cloud_source(SegmentLaunchSettings(bag="nowhere", topic="/a"))
+
+
+@pytest.mark.parametrize(("tf_topic", "expected"), [(None, "/robot2/tf"), ("tf", "tf")])
+def test_tf_topics_come_from_the_argument_or_the_bag(tmp_path, tf_topic, expected):
+    path = write_fleet_bag(tmp_path / "a.mcap", ["/robot2/points"], ["/robot1", "/robot2"])
+    source = resolve_cloud_source(SegmentLaunchSettings(bag=str(path), tf_topic=tf_topic))
+    assert source.tf_remappings == [("/tf", expected), ("/tf_static", f"{expected}_static")]
 
 
 @pytest.mark.parametrize(
@@ -227,6 +238,16 @@ def test_kitti_launch_replays_a_sequence_and_ends(sequence, log_path):
     assert f"Poses come from {'TF' if find_spec('tf2_ros') else 'odometry'}" in log
     assert "2.00 m above the ground" in log
     assert has_rviz or "rviz2 is not installed" in log
+
+
+@needs_ros
+@pytest.mark.skipif(not find_spec("tf2_ros"), reason="no tf2_ros")
+def test_tf_topic_moves_the_replay_and_the_node_to_the_namespace(sequence, log_path):
+    arguments = [f"sequence:={sequence}", "rviz:=false", "loop:=true", "namespace:=robot1"]
+    command = [sys.executable, Path(__file__).with_name("ros_checks.py"), "check_namespaced_tf"]
+    with start_launch(log_path, "lidarseg_ros", "kitti.launch.py", *arguments, "tf_topic:=tf"):
+        wait_for_log(log_path, "Poses come from TF")
+        subprocess.run([*command, sequence], env=ENVIRONMENT, check=True, timeout=200)
 
 
 @needs_ros

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import BaseModel
@@ -14,6 +14,14 @@ from lidarseg_ros.io.paths import list_bag_files
 from lidarseg_ros.resources import get_resource_path
 from lidarseg_ros.settings import NodeSettings, ReplaySettings, SegmentLaunchSettings
 from lidarseg_ros.validation import find_closest_name, format_unknown_name
+
+
+class CloudSource(NamedTuple):
+    """The input topic, RViz's fixed frame, and the remapping rules of the TF topics."""
+
+    topic: str
+    frame: str
+    tf_remappings: list[tuple[str, str]]
 
 
 def is_package_installed(name: str) -> bool:
@@ -58,11 +66,12 @@ def parse_arguments(settings_type: type[BaseModel], overrides: Mapping[str, str]
     return settings.model_dump(mode="json", exclude_unset=True)
 
 
-def resolve_cloud_source(options: SegmentLaunchSettings) -> tuple[str, str]:
-    """Return the input topic, and RViz's fixed frame."""
-    topic, frame = options.topic, SENSOR_FRAME
+def resolve_cloud_source(options: SegmentLaunchSettings) -> CloudSource:
+    """What `options` leave unset comes from the bag, or else is the default."""
+    topic, frame, tf_topics = options.topic, SENSOR_FRAME, {}
     if options.bag:
         from lidarseg_ros.io.bags.clouds import select_topic
+        from lidarseg_ros.io.bags.namespaces import select_tf_topics
         from lidarseg_ros.io.bags.reader import Bag
 
         bag = Bag(Path(options.bag).expanduser())
@@ -77,7 +86,11 @@ def resolve_cloud_source(options: SegmentLaunchSettings) -> tuple[str, str]:
                 )
                 raise LidarsegError(f"{advice}; or run `lidarseg convert` on the bag")
             frame = next((cloud.header.frame_id for cloud in bag.read_messages(topic)), frame)
-    return topic or CLOUD_TOPIC, options.rviz_frame or frame
+        tf_topics = select_tf_topics(bag, topic)
+    if options.tf_topic:
+        tf_topics = {"tf": options.tf_topic, "tf_static": f"{options.tf_topic}_static"}
+    remappings = [(f"/{name}", target) for name, target in tf_topics.items()]
+    return CloudSource(topic or CLOUD_TOPIC, options.rviz_frame or frame, remappings)
 
 
 def resolve_parameter_file(options: SegmentLaunchSettings) -> str:
