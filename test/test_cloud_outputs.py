@@ -113,7 +113,34 @@ def test_las_keeps_its_georeference_and_fields(tmp_path, simulated):
     run_command("segment", tmp_path / "a.las", "-o", tmp_path / "b.laz")
     written = laspy.read(tmp_path / "b.laz")
     assert written.header.vlrs.get("WktCoordinateSystemVlr")[0].string == 'PROJCS["UTM 32N"]'
+    assert written.header.global_encoding.wkt and written.point_format.id == 7
     for name in ("X", "Y", "Z", "classification", "intensity"):
+        np.testing.assert_array_equal(written[name], source[name])
+
+
+def test_las_without_a_georeference_has_the_wkt_bit(tmp_path):
+    write_cloud(tmp_path / "a.las", dict.fromkeys("xyz", np.ones(3)))
+    header = laspy.read(tmp_path / "a.las").header
+    assert header.point_format.id == 7 and header.global_encoding.wkt
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+def test_las_keeps_geotiff_keys_in_a_point_format_that_allows_them(tmp_path, simulated, suffix):
+    # A header, then the model type, the projected CRS and the vertical CRS
+    keys = np.array([1, 1, 0, 3, 1024, 0, 1, 1, 3072, 0, 1, 25832, 4096, 0, 1, 7837], "<u2")
+    source = laspy.create(point_format=1, file_version="1.2")
+    source.header.offsets = UTM_ORIGIN
+    source.header.vlrs.append(laspy.VLR("LASF_Projection", 34735, "", keys.tobytes()))
+    source.x, source.y, source.z = (simulated[0].points[::9, :3] + UTM_ORIGIN).T
+    source.classification = np.arange(len(source.x), dtype=np.uint8) % 32
+    source.scan_angle_rank = np.full(len(source.x), -7)
+    source.write(tmp_path / "a.las")
+    run_command("segment", tmp_path / "a.las", "-o", tmp_path / f"b{suffix}")
+    written = laspy.read(tmp_path / f"b{suffix}")
+    assert written.point_format.id == 3 and not written.header.global_encoding.wkt
+    assert written.header.vlrs.get("GeoKeyDirectoryVlr")[0].record_data_bytes() == keys.tobytes()
+    assert 40 in written["label"] and written["red"].any()
+    for name in ("X", "Y", "Z", "classification", "scan_angle_rank"):
         np.testing.assert_array_equal(written[name], source[name])
 
 
@@ -196,3 +223,21 @@ def test_converted_labels_are_readable_and_never_replaced(tmp_path, simulated):
     assert "mIoU 100.0" in run_command("evaluate", output, "--predictions", output / "labels")
     with pytest.raises(LidarsegError, match="corrected labels"):
         run_command("convert", bag, "-o", output, "--labels", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("maximum", "outlier", "expected_divisor"),
+    [(1, 1, 1), (1, 900, 1), (255, 255, 255), (100, 255, 255), (2000, 65535, 2000), (0, 0, 1)],
+)
+def test_sequence_intensities_share_one_scale(tmp_path, maximum, outlier, expected_divisor):
+    scans = np.ones((2, 1000, 4), np.float32)
+    scans[0, :, 3] = np.linspace(0, maximum / 300, 1000)  # alone, it would pass for 0 to 1
+    scans[1, :, 3] = np.linspace(0, 2 * maximum, 1000).clip(max=maximum)
+    scans[1, :2, 3] = outlier, np.nan
+    for index, points in enumerate([*scans, scans[0, :0]]):
+        np.save(tmp_path / f"{index}.npy", points)
+    flags = ["--format", "semantickitti", "--temporal", "none"]
+    run_command("convert", tmp_path, "-o", tmp_path / "00", *flags)
+    for index, points in enumerate(scans):
+        written = np.fromfile(tmp_path / f"00/velodyne/{index:06}.bin", "<f4").reshape(-1, 4)
+        np.testing.assert_allclose(written, points / [1, 1, 1, expected_divisor], rtol=1e-6)

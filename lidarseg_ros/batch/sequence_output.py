@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 _PREFETCH_DEPTH = 2  # scans
 _IDENTITY = "1 0 0 0 0 1 0 0 0 0 1 0"
 _CALIBRATION_KEYS = ("P0", "P1", "P2", "P3", "Tr")
+_MAX_UNIT_INTENSITY = 1.5  # some sensors' scale of 0 to 1 overshoots
+_MAX_UINT8 = 255
 
 
 def write_sequence(
@@ -54,6 +56,7 @@ def write_sequence(
                         directory / f"labels/{index:06}.label", result.packed_labels[is_finite]
                     )
             yield scan
+        _normalise_intensities([*(directory / "velodyne").iterdir()])
         missing_count = sum(pose is None for pose in given_poses)
         if 0 < missing_count < len(given_poses):
             labeller = create_labeller()
@@ -97,6 +100,27 @@ def _move_to_sensor_frame(scan: Scan, points: np.ndarray) -> tuple[np.ndarray, n
     is_return = moved[:, :3].any(axis=1)  # (0, 0, 0) is a filler in every frame
     moved[is_return, :3] = (moved[is_return, :3] - cloud_from_file[:3, 3]) @ cloud_from_file[:3, :3]
     return moved, cloud_from_file
+
+
+def _normalise_intensities(paths: Sequence[Path]) -> None:
+    """Divide the `.bin` files' intensities by one value: point_labeler clamps them to 0 to 1.
+
+    Raw counts are divided by a percentile, since retroreflectors would leave the rest black.
+    """
+    percentile = maximum = 0.0
+    for path in paths:
+        intensities = np.fromfile(path, "<f4")[3::4]
+        if len(intensities := intensities[np.isfinite(intensities)]):
+            percentile = max(percentile, float(np.percentile(intensities, 99)))
+            maximum = max(maximum, float(intensities.max()))
+    if percentile <= _MAX_UNIT_INTENSITY:
+        return
+    divisor = _MAX_UINT8 if maximum <= _MAX_UINT8 else percentile
+    logger.info("Intensities are divided by %g", divisor)
+    for path in paths:
+        values = np.fromfile(path, "<f4")
+        values[3::4] /= divisor
+        path.write_bytes(values.tobytes())
 
 
 def _write_text_files(directory: Path, poses: np.ndarray, stamps: np.ndarray) -> None:

@@ -14,7 +14,9 @@ from lidarseg_ros.io.tables import pack_fields
 
 SUFFIXES = (".las", ".laz")
 _SCALE = 0.001  # metres
-_POINT_FORMAT = 7  # of LAS 1.4: with time and colour
+# Both have time and colour. LAS 1.4 allows GeoTIFF keys only in the legacy formats, 0 to 5.
+_WKT_POINT_FORMAT, _GEOTIFF_POINT_FORMAT = 7, 3
+_MAX_LEGACY_POINT_FORMAT = 5
 _MAX_UINT16 = 65535
 # The minor version, the offset of the points, and the counts of plain and extended metadata records
 _HEADER = struct.Struct("<25xB70xII139xI")
@@ -54,7 +56,8 @@ def write_fields(path: Path, fields: dict[str, np.ndarray], source: Path | None)
 
     is_finite = np.logical_and.reduce([np.isfinite(fields[axis]) for axis in "xyz"])
     fields = {name: values[is_finite] for name, values in fields.items()}
-    header = laspy.LasHeader(point_format=_POINT_FORMAT, version="1.4")
+    header = laspy.LasHeader(point_format=_WKT_POINT_FORMAT, version="1.4")
+    header.global_encoding.wkt = True
     header.generating_software = SIGNATURE
     if source and source.suffix.lower() in SUFFIXES:
         _copy_georeference(source, header)
@@ -98,10 +101,13 @@ def _copy_georeference(source: Path, header: Any) -> None:
     with laspy.open(source) as reader:
         original = reader.header
     header.scales, header.offsets = original.scales, original.offsets
-    header.global_encoding.wkt = original.global_encoding.wkt
     header.global_encoding.gps_time_type = original.global_encoding.gps_time_type
     records = [*original.vlrs, *(original.evlrs or ())]
     header.vlrs.extend(record for record in records if record.user_id == "LASF_Projection")
+    is_legacy = original.point_format.id <= _MAX_LEGACY_POINT_FORMAT
+    if is_legacy and not original.global_encoding.wkt and header.vlrs.get("GeoKeyDirectoryVlr"):
+        header.point_format = laspy.PointFormat(_GEOTIFF_POINT_FORMAT)
+        header.global_encoding.wkt = False
 
 
 def _scale_to_uint16(values: np.ndarray) -> np.ndarray:
