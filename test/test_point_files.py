@@ -304,3 +304,27 @@ def test_file_names_give_order_and_stamps(tmp_path, names, stamps):
     frames = read_frames(tmp_path)
     assert [frame.path.stem for frame in frames] == names
     np.testing.assert_allclose([frame.stamp for frame in frames], stamps, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        '"Point:0","Point:1","Point:2","Reflectivity","Channel","Raw Timestamp"',
+        "Points:0,Points:1,Points:2,intensity,ring,azimuth",
+        "X,Y,Z,intensity,ring,Points:0",
+    ],
+)
+def test_csv_files_of_viewers_are_read(tmp_path, header):
+    ring = np.arange(len(POINTS)) % 16
+    values = np.column_stack([POINTS, ring, 1000 + ring])
+    np.savetxt(tmp_path / "a (Frame 0001).csv", values, delimiter=",", header=header, comments="")
+    (scan,) = open_recording(tmp_path)
+    np.testing.assert_array_equal(scan.points, POINTS)
+    np.testing.assert_array_equal(scan.ring, ring)
+
+
+@pytest.mark.parametrize("name", ["text.pcd", "a.xyz"])
+def test_csv_beside_other_scans_is_no_scan(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES.get(name, ROWS.encode()))
+    (tmp_path / "boxes.csv").write_text("x,y,z\n1,2,3\n")
+    assert open_recording(tmp_path).files == [tmp_path / name]

@@ -12,7 +12,7 @@ from lidarseg_ros.errors import LidarsegError, wrap_errors
 from lidarseg_ros.geometry.poses import PoseHistory, build_pose
 from lidarseg_ros.inputs import validate_pose
 from lidarseg_ros.io.formats.arrays import ColumnLayout
-from lidarseg_ros.io.paths import SCAN_SUFFIXES, list_scan_files, parse_name_stamps
+from lidarseg_ros.io.paths import SCAN_SUFFIXES, TEXT_SUFFIXES, list_scan_files, parse_name_stamps
 from lidarseg_ros.io.scans import Scan, count_points, read_scan_file
 from lidarseg_ros.io.text import parse_rows, read_lines, select_rows
 from lidarseg_ros.io.trajectories import Trajectory, build_rigid_pose, read_stamps, read_trajectory
@@ -49,7 +49,7 @@ def read_frames(path: Path, layout: ColumnLayout | None = None) -> list[Frame]:
         stamps = parse_name_stamps(paths) or [i * _DEFAULT_PERIOD for i in range(len(paths))]
         frames = [Frame(scan, None, stamp) for scan, stamp in zip(paths, stamps, strict=True)]
     for frame in frames:
-        if frame.path.suffix.lower() != ".xyz":  # it has no header
+        if frame.path.suffix.lower() not in TEXT_SUFFIXES:  # they state no point count
             count_points(frame.path, layout)
     return [frame._replace(layout=layout) for frame in frames]
 

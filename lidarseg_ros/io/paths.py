@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 CLOUD_SUFFIXES = (".pcd", ".ply", ".las", ".laz")  # readable and writable
-SCAN_SUFFIXES = (".bin", *CLOUD_SUFFIXES, ".npy", ".xyz")
+TEXT_SUFFIXES = (".xyz", ".csv")
+SCAN_SUFFIXES = (".bin", *CLOUD_SUFFIXES, ".npy", *TEXT_SUFFIXES)
 _BAG_SUFFIXES = (".db3", ".mcap", ".bag", ".bag.active", ".db3.zstd", ".mcap.zstd")
 _NUMBER_PATTERN = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
 _DECIMAL_PATTERN = re.compile(r"([0-9]+)\.([0-9]+)")
@@ -27,9 +28,10 @@ def list_scan_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     files = [file for file in list_files(path) if file.suffix.lower() in SCAN_SUFFIXES]
-    # Beside other scans, .npy and .xyz files are labels, calibrations or exports.
-    primary_files = [file for file in files if file.suffix.lower() not in (".npy", ".xyz")]
-    return _sort_by_numbers(primary_files or files)
+    # Beside other scans, these files are tables, labels, calibrations or exports.
+    for suffixes in ((".csv",), (".npy", ".xyz")):
+        files = [file for file in files if file.suffix.lower() not in suffixes] or files
+    return _sort_by_numbers(files)
 
 
 def list_bag_files(path: Path) -> list[Path]:

@@ -45,7 +45,7 @@ class FileScans:
 def open_recording(
     path: Path, topic: str | None = None, odom_topic: str | None = None, columns: str | None = None
 ) -> Recording:
-    """`topic` and `odom_topic` apply to bags; `columns` to `.bin`, `.npy` and `.xyz` files."""
+    """`topic` and `odom_topic` apply to bags; `columns` to `.bin`, `.npy` and text files."""
     path = path.expanduser()
     if path.suffix.lower() == ".pcap" and path.is_file():
         from lidarseg_ros.io.pcap import PcapScans

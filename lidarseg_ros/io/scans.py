@@ -42,7 +42,7 @@ def count_points(path: Path, layout: ColumnLayout | None = None) -> int:
 
 
 def read_scan_file(path: Path, layout: ColumnLayout | None = None) -> Scan:
-    """Return the scan without a pose, at stamp 0. `layout` applies to `.bin`, `.npy` and `.xyz`."""
+    """Return the scan without a pose, at stamp 0. `layout` applies to `.bin`, `.npy` and text."""
     suffix = _get_scan_suffix(path)
     with wrap_errors(path, Exception):
         is_array = suffix in arrays.SUFFIXES

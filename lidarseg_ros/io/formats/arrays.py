@@ -1,4 +1,4 @@
-"""Scan files whose columns have no names: `.bin`, `.npy` and `.xyz`."""
+"""Scan files that are plain arrays or tables: `.bin`, `.npy`, `.xyz` and `.csv`."""
 
 import re
 from pathlib import Path
@@ -10,9 +10,12 @@ from lidarseg_ros.errors import LidarsegError
 from lidarseg_ros.inputs import check_point_count
 from lidarseg_ros.io.formats.stride import SAMPLE_BLOCK, find_other_layout
 from lidarseg_ros.io.limits import check_byte_count
+from lidarseg_ros.io.paths import TEXT_SUFFIXES
 from lidarseg_ros.io.text import read_number_table
 
-SUFFIXES = (".bin", ".npy", ".xyz")
+SUFFIXES = (".bin", ".npy", *TEXT_SUFFIXES)
+# The coordinates' column names in Ouster Studio and in ParaView
+_AXES = {f"{stem}:{i}": axis for stem in ("point", "points") for i, axis in enumerate("xyz")}
 _LAYOUT_HINT = "state its layout, as in --columns x,y,z,intensity,time or --columns float64:x,y,z"
 
 
@@ -64,10 +67,12 @@ def read_table(path: Path, layout: ColumnLayout | None) -> np.ndarray:
     suffix = path.suffix.lower()
     if suffix == ".bin":
         return _read_bin(path, layout)
-    if suffix == ".xyz":
+    if suffix in TEXT_SUFFIXES:
         values, names = read_number_table(path)
         if not len(values):
             raise ValueError("has no row of numbers")
+        if not {*"xyz"} & {*names}:
+            names = tuple(_AXES.get(name, name) for name in names)
         if names and not layout and not {*"xyz"} <= {*names}:
             raise ValueError(f"its header {' '.join(names)!r} lacks x, y or z; {_LAYOUT_HINT}")
         return _name_columns(values, layout.names if layout else names)
