@@ -247,6 +247,7 @@ def test_xyz_files_are_read(tmp_path, text):
         (",2,3,4\n1,2,3,4\n1,2,3,4\n", "row 1"),
         ("#DIV/0!,2,3,4\n1,2,3,4\n1,2,3,4\n", "row 1"),
         ("x,y,z,i\n1,,3,4\n", "4 names"),
+        ("Point:0,Point:1,Point:2,i\n1,,3,4\n", "4 names"),
         ("1,5,2,5,3,5", "6 columns"),
     ],
 )

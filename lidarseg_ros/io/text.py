@@ -16,6 +16,8 @@ from lidarseg_ros.io.limits import check_byte_count
 _COMMENT = re.compile(r"//|%|#(?!N/A|[A-Z/0]+[!?])")  # #DIV/0! is a spreadsheet's invalid value
 _PADDING = ' \t,;"\xa0\x1a'
 _COMMA_DELIMITER = re.compile(r',\s|\s,|","|^\S*$')
+# The coordinates' column names in Ouster Studio and in ParaView
+_AXES = {f"{stem}:{i}": axis for stem in ("point", "points") for i, axis in enumerate("xyz")}
 
 
 class NumberTable(NamedTuple):
@@ -113,4 +115,5 @@ def _is_data_row(line: str) -> bool:
 def _parse_names(line: str) -> tuple[str, ...]:
     line = re.sub(r"\[.*?\]|\(.*?\)", "", line[:4096].lower()).lstrip("#/% ")
     names = re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else r"\s", line)
-    return tuple(name.strip(_PADDING) for name in names if name.strip(_PADDING))
+    names = [name.strip(_PADDING) for name in names if name.strip(_PADDING)]
+    return tuple(names if "x" in names else (_AXES.get(name, name) for name in names))

@@ -14,8 +14,6 @@ from lidarseg_ros.io.paths import TEXT_SUFFIXES
 from lidarseg_ros.io.text import read_number_table
 
 SUFFIXES = (".bin", ".npy", *TEXT_SUFFIXES)
-# The coordinates' column names in Ouster Studio and in ParaView
-_AXES = {f"{stem}:{i}": axis for stem in ("point", "points") for i, axis in enumerate("xyz")}
 _LAYOUT_HINT = "state its layout, as in --columns x,y,z,intensity,time or --columns float64:x,y,z"
 
 
@@ -71,8 +69,6 @@ def read_table(path: Path, layout: ColumnLayout | None) -> np.ndarray:
         values, names = read_number_table(path)
         if not len(values):
             raise ValueError("has no row of numbers")
-        if not {*"xyz"} & {*names}:
-            names = tuple(_AXES.get(name, name) for name in names)
         if names and not layout and not {*"xyz"} <= {*names}:
             raise ValueError(f"its header {' '.join(names)!r} lacks x, y or z; {_LAYOUT_HINT}")
         return _name_columns(values, layout.names if layout else names)
