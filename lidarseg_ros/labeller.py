@@ -40,17 +40,18 @@ class Labeller:
                 self._segmenters[scan.frame] = self._acquire_segmenter(scan.frame)
             self.segmenter = self._segmenters[scan.frame] = self._segmenters.pop(scan.frame)
         result = self.segmenter(
-            scan.points, scan.pose, stamp, scan.ring, scan.times, scan.viewpoint, scan.up
+            scan.points, scan.pose, stamp, scan.ring, scan.times, scan.viewpoint, scan.up, scan.base
         )
         if is_evicting:
             return replace(result, warnings=(*result.warnings, _EVICTION_WARNING))
         return result
 
-    def apply_settings(self, settings: SegmenterSettings) -> None:
-        """Apply `settings`, and reset if they differ. On an error nothing changes."""
-        if settings != self.segmenter.settings:
+    def apply_settings(self, settings: SegmenterSettings) -> bool:
+        """Apply `settings`; reset and return True if they differ. On an error nothing changes."""
+        if is_changed := settings != self.segmenter.settings:
             self.segmenter.change(**dict(settings))
             self._segmenters.clear()
+        return is_changed
 
     def reset(self) -> None:
         """Discard the state of every frame id."""

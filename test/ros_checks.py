@@ -198,15 +198,18 @@ def check_derived_outputs(publisher, labelled_messages, latched_qos):
 
 
 def check_unusable_input(publisher):
-    """An all-NaN cloud gives a warning and no obstacle cloud; an empty one gives both."""
+    """An all-NaN cloud and an empty one give a warning, and no obstacle cloud."""
     obstacles = subscribe(PointCloud2, "points_obstacles")
     exchange_scan(publisher, obstacles)
     cloud = BUILD.build_cloud(np.full_like(POINTS, np.nan), 5 * 10**9)
     status, _ = wait_for_status("NaN", lambda: publisher.publish(cloud))
     assert status.level == DiagnosticStatus.WARN
     publisher.publish(BUILD.build_cloud(POINTS[:0], 6 * 10**9))
-    wait_until(lambda: obstacles[-1].header.stamp.sec == 6)
-    assert obstacles[-1].width == 0 and 5 not in {cloud.header.stamp.sec for cloud in obstacles}
+    cloud = BUILD.build_cloud(POINTS, 7 * 10**9)
+    wait_until(lambda: obstacles[-1].header.stamp.sec == 7, lambda: publisher.publish(cloud))
+    assert not {5, 6} & {cloud.header.stamp.sec for cloud in obstacles}
+    cloud = BUILD.build_cloud(POINTS[POINTS[:, 0] < 0], 7 * 10**9)
+    wait_for_status("(front) gives no returns", lambda: publisher.publish(cloud))
 
 
 def check_outputs_and_parameters():

@@ -63,6 +63,12 @@ def test_cropped_view_that_turns_in_the_frame_is_no_fault(segmenter):
         assert not segmenter(cover_sector(points, 20 * index, 200, np.nan)).warnings
 
 
+def test_view_of_only_the_robot_is_blind():
+    points = simulate_points("hdl64")[0]
+    near_points = points[np.linalg.norm(points[:, :2], axis=1) < 7]
+    assert Segmenter(device="cpu", body_radius=8)(near_points).is_blind
+
+
 @pytest.mark.parametrize("point_count", [0, 3, 500])
 def test_next_to_nothing_in_view_is_blind(segmenter, point_count):
     first, second, third, *_ = simulate_points("hdl64")

@@ -36,7 +36,7 @@ def build_outputs(segmenter):
     def build(labels, topics, settings=None, semantic_map=None, **fields):
         points = np.zeros((len(labels), 4), np.float32)
         points[:, 0] = np.arange(len(labels))
-        result = replace(segmenter(points), label=np.uint32(labels), **fields)
+        result = replace(segmenter(points), label=np.uint32(labels), **{"is_blind": False} | fields)
         scan = LabelledScan(OUTPUT_BUILDER.build_cloud(points, 7), result, None, semantic_map)
         builder = OutputBuilder(OUTPUT_BUILDER, CLASSES, settings or OutputSettings())
         return dict(builder.build_messages(scan, topics))
@@ -58,9 +58,16 @@ def test_subsets_select_by_class_and_motion(build_outputs):
     }
 
 
-def test_obstacle_cloud_is_empty_for_free_ground_and_absent_for_unusable_input(build_outputs):
+def test_obstacle_cloud_is_empty_for_free_ground_and_absent_for_a_blind_sensor(build_outputs):
     assert build_outputs([40, 0], {"points_obstacles"})["points_obstacles"].width == 0
-    assert build_outputs([0, 0], {"points_obstacles"}) == {}
+    assert build_outputs([40, 0], {"points_obstacles", "objects"}, is_blind=True) == {}
+
+
+def test_odometry_has_the_covariances_of_the_result(build_outputs):
+    covariance = np.diag(np.arange(1.0, 7))
+    (message,) = build_outputs([40], {"~/odometry"}, pose_covariance=covariance).values()
+    np.testing.assert_array_equal(message.pose.covariance, covariance.ravel())
+    assert (np.reshape(message.twist.covariance, (6, 6)).diagonal() == 1e6).all()
 
 
 def test_map_is_in_the_cloud_frame_and_exact_at_utm_coordinates(build_outputs):

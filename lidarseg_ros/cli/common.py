@@ -17,7 +17,7 @@ Data = Annotated[
     Path | None, typer.Option(help="Real scans, a sequence or a bag; unset simulates a drive.")
 ]
 INPUT_HELP = (
-    "A scan (.bin, .pcd, .ply, .las, .laz, .npy, .xyz), a directory of them, a KITTI drive, "
+    "A scan (.bin, .pcd, .ply, .las, .laz, .npy, .xyz, .csv), a directory of them, a KITTI drive, "
     "a ROS 1 or ROS 2 bag, or a Velodyne .pcap."
 )
 Input = Annotated[Path, typer.Argument(help=INPUT_HELP)]
@@ -28,8 +28,8 @@ OdomTopic = Annotated[
 Columns = Annotated[
     str | None,
     typer.Option(
-        help="The columns of .bin, .npy or .xyz scans, as in x,y,z,intensity,time; _ is any other "
-        "column, and float64: in front sets a .bin's type."
+        help="The columns of .bin, .npy, .xyz or .csv scans, as in x,y,z,intensity,time; _ is any "
+        "other column, and float64: in front sets a .bin's type."
     ),
 ]
 SensorName = Annotated[

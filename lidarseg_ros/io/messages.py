@@ -13,7 +13,8 @@ from lidarseg_ros.io.tables import build_table
 
 WORLD_FRAME, SENSOR_FRAME, BASE_FRAME = "odom", "velodyne", "base_link"
 CLOUD_TOPIC = "/velodyne_points"
-UNKNOWN_VARIANCE = 1e6
+UNKNOWN_COVARIANCE = 1e6 * np.eye(6)
+_RECORDED_COVARIANCE = np.diag([0.1**2] * 3 + [0.01**2] * 3)  # assumed for a dataset's poses
 Message = Any
 
 
@@ -88,9 +89,12 @@ class MessageBuilder:
         time: int,
         twist: np.ndarray | None = None,
         frames: tuple[str, str] = (WORLD_FRAME, SENSOR_FRAME),
+        pose_covariance: np.ndarray = _RECORDED_COVARIANCE,
+        twist_covariance: np.ndarray | None = _RECORDED_COVARIANCE,
     ) -> Message:
         """`twist` is (6,), angular then linear velocity in the child frame; None is unknown."""
-        variance = UNKNOWN_VARIANCE if twist is None else 0.0
+        if twist is None or twist_covariance is None:
+            twist_covariance = UNKNOWN_COVARIANCE
         angular, linear = np.zeros((2, 3)) if twist is None else twist.reshape(2, 3)
         velocity = self.build_message(
             "geometry_msgs/Twist",
@@ -101,11 +105,13 @@ class MessageBuilder:
             "nav_msgs/Odometry",
             header=self.build_header(time, frames[0]),
             child_frame_id=frames[1],
-            pose=self.build_pose_with_covariance(self.build_pose(pose[:3, 3], _to_xyzw(pose))),
+            pose=self.build_pose_with_covariance(
+                self.build_pose(pose[:3, 3], _to_xyzw(pose)), pose_covariance
+            ),
             twist=self.build_message(
                 "geometry_msgs/TwistWithCovariance",
                 twist=velocity,
-                covariance=variance * np.eye(6).ravel(),
+                covariance=twist_covariance.flatten(),
             ),
         )
 
@@ -133,9 +139,9 @@ class MessageBuilder:
             orientation=self._build_quaternion(xyzw),
         )
 
-    def build_pose_with_covariance(self, pose: Message) -> Message:
+    def build_pose_with_covariance(self, pose: Message, covariance: np.ndarray) -> Message:
         return self.build_message(
-            "geometry_msgs/PoseWithCovariance", pose=pose, covariance=np.zeros(36)
+            "geometry_msgs/PoseWithCovariance", pose=pose, covariance=covariance.flatten()
         )
 
     def build_xyz(self, type_name: str, values: ArrayLike) -> Message:

@@ -28,6 +28,7 @@ class Scan(NamedTuple):
     name: str = ""
     viewpoint: np.ndarray | None = None
     up: np.ndarray | None = None
+    base: np.ndarray | None = None
     table: np.ndarray | None = None  # (N,) structured: every field of the file or message
     path: Path | None = None  # of a scan file
 
@@ -54,7 +55,7 @@ def read_scan_file(path: Path, layout: ColumnLayout | None = None) -> Scan:
         raise LidarsegError(f"{path}: {error}") from error
     if viewpoint is not None and _is_in_sensor_frame(points, viewpoint):
         viewpoint = None
-    return Scan(points, ring, times, None, 0.0, "", path.name, viewpoint, None, table, path)
+    return Scan(points, ring, times, None, 0.0, "", path.name, viewpoint, table=table, path=path)
 
 
 def read_scan(path: Path) -> np.ndarray:

@@ -24,10 +24,7 @@ from lidarseg_ros.result import Result
 from lidarseg_ros.settings import OutputSettings
 from lidarseg_ros.visualisation.range_image import render_range_image
 
-NO_POINTS_WARNING = (
-    "A cloud has no usable point: all are NaN, zero, out of range or on the ego vehicle. Check "
-    "the sensor, the driver and `body_radius`"
-)
+_FREE_SPACE_TOPICS = {"points_obstacles", "objects"}
 
 
 class LabelledScan(NamedTuple):
@@ -104,14 +101,9 @@ class OutputBuilder:
             layout = select_points(get_layout(), mask)
             return self._builder.build_cloud_from_layout(header, layout, None, cloud.is_bigendian)
 
-        def build_obstacles() -> Message | None:
-            # A planner would take an empty cloud for free space, but it stops on a timeout.
-            is_unusable = len(label) and not label.any()
-            return None if is_unusable else build_subset(self._obstacle_table.take(label))
-
         factories: dict[str, Callable[[], Message | None]] = {
             "points_labelled": build_labelled_cloud,
-            "points_obstacles": build_obstacles,
+            "points_obstacles": lambda: build_subset(self._obstacle_table.take(label)),
             "points_static": lambda: build_subset(self._solid_table.take(label) & ~result.moving),
             "points_filtered": lambda: build_subset(self.filter_table.take(label)),
             "~/odometry": lambda: self._build_odometry(scan),
@@ -120,6 +112,8 @@ class OutputBuilder:
             "range_image": lambda: self._build_range_image(header, result),
             "semantic_map": lambda: self._build_map(scan),
         }
+        if result.is_blind:  # a planner takes an empty message for free space, but times out
+            topics = {*topics} - _FREE_SPACE_TOPICS
         for topic in SCAN_TOPICS:
             if topic in topics and (message := factories[topic]()) is not None:
                 yield topic, message
@@ -129,7 +123,9 @@ class OutputBuilder:
         frames = scan.world_frame or f"{header.frame_id}_odom", header.frame_id
         if not result.label.any() or frames[0] == frames[1]:
             return None
-        message = self._builder.build_odometry(result.pose, 0, result.twist, frames)
+        message = self._builder.build_odometry(
+            result.pose, 0, result.twist, frames, result.pose_covariance, result.twist_covariance
+        )
         message.header.stamp = header.stamp
         return message
 

@@ -4,6 +4,8 @@ import math
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+
 from lidarseg_ros.io.messages import Message, MessageBuilder
 from lidarseg_ros.labeller import MAX_FRAME_IDS
 from lidarseg_ros.model.classes import SemanticClass
@@ -33,7 +35,7 @@ def build_detections(
         result = build(
             "vision_msgs/ObjectHypothesisWithPose",
             hypothesis=hypothesis,
-            pose=builder.build_pose_with_covariance(pose),
+            pose=builder.build_pose_with_covariance(pose, np.zeros((6, 6))),
         )
         size = builder.build_xyz("Vector3", tracked.size)
         box = build("vision_msgs/BoundingBox3D", center=pose, size=size)

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from dataclasses import replace
 
 from rclpy.node import Node
 from rclpy.serialization import deserialize_message
@@ -10,16 +11,16 @@ from sensor_msgs.msg import PointCloud2
 
 from lidarseg_ros.errors import LidarsegError
 from lidarseg_ros.io import pointcloud2
-from lidarseg_ros.io.messages import get_stamp_seconds
+from lidarseg_ros.io.messages import UNKNOWN_COVARIANCE, get_stamp_seconds
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.labeller import Labeller
 from lidarseg_ros.outputs.builder import (
-    NO_POINTS_WARNING,
     LabelledScan,
     OutputBuilder,
     RateLimiter,
     build_filter_table,
 )
+from lidarseg_ros.result import Result
 from lidarseg_ros.ros import READY_LOG_PREFIX
 from lidarseg_ros.ros.health import HealthMonitor
 from lidarseg_ros.ros.node_runner import BUILD
@@ -45,6 +46,7 @@ class Pipeline:
         gc.freeze()  # a full collection of the libraries' objects would take longer than a scan
         self._poses, self._map_limiter = PoseSources(node, settings), RateLimiter()
         self._lock, self._health = threading.Lock(), HealthMonitor()
+        self._is_pose_given = self._has_labelled = self._has_restarted = False
         self._input: MatchingSubscription | None = None
 
     @property
@@ -79,12 +81,14 @@ class Pipeline:
     def reset(self) -> None:
         with self._lock:
             self._labeller.reset()
+            self._has_restarted = self._has_labelled
 
     def apply_settings(self, settings: NodeSettings) -> None:
         """Apply all of `settings` or, on an error, none."""
         filter_table = build_filter_table(settings, self._labeller.segmenter.classes)
         with self._lock:
-            self._labeller.apply_settings(get_segmenter_settings(settings))
+            if self._labeller.apply_settings(get_segmenter_settings(settings)):
+                self._has_restarted = self._has_labelled
             self._builder.filter_table = filter_table
             self._settings = self._poses.settings = settings
 
@@ -93,7 +97,7 @@ class Pipeline:
         segmenter = self._labeller.segmenter
         values = self._health.get_values() | {
             "device": segmenter.device,
-            "pose source": self._poses.source,
+            "pose source": self._poses.describe_source(self._is_pose_given),
             "sensor": str(segmenter.sensor or "not yet found"),
         }
         return self._health.get_warnings(self._input.describe_source) if self._input else [], values
@@ -124,15 +128,16 @@ class Pipeline:
         cloud = deserialize_message(serialised, PointCloud2)
         frame, columns = cloud.header.frame_id, pointcloud2.decode_cloud(cloud)
         wait_start_time = time.monotonic()
-        pose, viewpoint, up, world_frame = self._poses.locate_sensor(cloud, arrival_time)
+        pose, viewpoint, up, base, world_frame = self._poses.locate_sensor(cloud, arrival_time)
         pose_wait_seconds = time.monotonic() - wait_start_time
-        scan = Scan(*columns, pose, get_stamp_seconds(cloud), frame, viewpoint=viewpoint, up=up)
+        scan = Scan(
+            *columns, pose, get_stamp_seconds(cloud), frame, viewpoint=viewpoint, up=up, base=base
+        )
         with self._lock:
-            result = self._labeller(scan)
+            result = self._account_for_restart(self._labeller(scan))
         topics = self._outputs.get_subscribed_topics()
         if frame or len(scan.points):
-            warnings = result.warnings or (() if result.label.any() else (NO_POINTS_WARNING,))
-            self._health.record_scan_warnings(frame, warnings)
+            self._health.record_scan_warnings(frame, result.warnings)
         else:  # a default-constructed message says nothing about the surroundings
             topics &= {"points_labelled", "points_filtered"}
         if self._settings.temporal == "none":  # which estimates no motion
@@ -144,6 +149,14 @@ class Pipeline:
             self._publish_map(labelled)
         # Skipping scans would not shorten the wait for a pose, so that is no load.
         self._queue.record_processing_time(time.monotonic() - start_time - pose_wait_seconds)
+
+    def _account_for_restart(self, result: Result) -> Result:
+        """A reset restarts the estimated pose at the origin, within the same published frame."""
+        self._is_pose_given, self._has_labelled = result.is_pose_given, True
+        self._has_restarted &= not result.is_pose_given
+        if not self._has_restarted:
+            return result
+        return replace(result, pose_covariance=result.pose_covariance + UNKNOWN_COVARIANCE)
 
     def _publish_map(self, labelled: LabelledScan) -> None:
         if self._map_limiter.try_acquire(time.monotonic(), self._settings.map_period):

@@ -27,11 +27,12 @@ _MIN_TIME_JUMP_SECONDS = 0.5
 
 
 class SensorLocation(NamedTuple):
-    """`pose`, `viewpoint` and `up` as in `InputScan`, each None if it is unknown."""
+    """`pose`, `viewpoint`, `up` and `base` as in `InputScan`, each None if it is unknown."""
 
     pose: np.ndarray | None = None
     viewpoint: np.ndarray | None = None
     up: np.ndarray | None = None
+    base: np.ndarray | None = None
     world_frame: str | None = None  # of the latest pose of this frame id
 
 
@@ -63,11 +64,11 @@ class PoseSources:
             Odometry, "odom", self._on_odometry, any_publisher
         )
 
-    @property
-    def source(self) -> str:
+    def describe_source(self, is_pose_given: bool) -> str:
+        """`is_pose_given` is that of the latest scan's result."""
         if self.settings.temporal == "none":
             return "none needed"
-        return self._state.source or "the scans"
+        return (is_pose_given and self._state.source) or "the scans"
 
     def close(self) -> None:
         self._node.destroy_subscription(self._odometry)
@@ -81,8 +82,9 @@ class PoseSources:
         self._select_state(cloud.header.frame_id, get_stamp_seconds(cloud))
         needs_pose = self.settings.temporal != "none"
         pose = self._wait_for_pose(cloud, arrival_time) if needs_pose else None
-        viewpoint = self._get_viewpoint(cloud.header)
-        return SensorLocation(pose, viewpoint, self._get_up(cloud.header), self._state.world_frame)
+        viewpoint, up = self._get_viewpoint(cloud.header), self._get_up(cloud.header)
+        base = self._get_base(cloud.header)
+        return SensorLocation(pose, viewpoint, up, base, self._state.world_frame)
 
     def _select_state(self, frame: str, stamp: float) -> None:
         self._state = self._states[frame] = self._states.pop(frame, _FrameState())
@@ -99,6 +101,12 @@ class PoseSources:
             if transform is None:
                 transform = self._get_nearest_transform(reference, header.frame_id, header.stamp)
         return None if transform is None else transform[2, :3]
+
+    def _get_base(self, header: Message) -> np.ndarray | None:
+        """Return the pose of `base_frame` in the cloud's frame, by TF or else by `mounting`."""
+        base = self._get_nearest_transform(header.frame_id, self.settings.base_frame, header.stamp)
+        mounting = self._get_configured_mounting()
+        return np.linalg.inv(mounting) if base is None and mounting is not None else base
 
     def _get_viewpoint(self, header: Message) -> np.ndarray | None:
         """Return the LiDAR's pose in the cloud's frame. A merged cloud has no one viewpoint."""

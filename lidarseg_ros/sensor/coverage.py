@@ -42,7 +42,8 @@ def count_returns(spherical: Spherical, own_indices: np.ndarray) -> np.ndarray:
     """Return (SECTOR_COUNT, 3) counts by kind. The robot's `own_indices` cover nothing."""
     counts, own_counts = np.zeros((2, SECTOR_COUNT, 3), np.int64)
     _count_returns(*spherical, counts)
-    _count_returns(*(values[own_indices] for values in spherical), own_counts)
+    ranges, azimuths, elevations = (values[own_indices] for values in spherical)
+    _count_returns(ranges, azimuths, elevations, own_counts)
     counts[:, _CLOSE] -= own_counts[:, _CLOSE]
     return counts
 
@@ -58,10 +59,15 @@ class CoverageMonitor:
         """Expect no more of any sector than the next scan's fullest gives: the sensor changed."""
         self._is_rescaled = True
 
-    def check_counts(self, counts: np.ndarray, cloud_from_rays: np.ndarray) -> Visibility:
-        """Compare the `count_returns` of a scan with the usual ones, and learn from them."""
+    def check_counts(
+        self, counts: np.ndarray, scene_count: int, cloud_from_rays: np.ndarray
+    ) -> Visibility:
+        """Compare the `count_returns` of a scan with the usual ones, and learn from them.
+
+        `scene_count` is the number of valid points that are not on the robot.
+        """
         close, below, above = counts.T
-        total = below.sum() + above.sum()
+        total = min(below.sum() + above.sum(), scene_count)
         if self._is_rescaled:
             self._usual, self._usual_total = np.minimum(self._usual, below.max()), total
             self._is_rescaled = False

@@ -79,7 +79,9 @@ class SensorEstimator(RayFrameSensor):
         if self.changed:
             self._coverage.rescale_counts()
         had_warnings, cloud_from_rays = self.visibility.warnings, self.rays_from_cloud[:3, :3].T
-        self.visibility = self._coverage.check_counts(scan.return_counts, cloud_from_rays)
+        self.visibility = self._coverage.check_counts(
+            scan.return_counts, scan.beams.counts.sum(), cloud_from_rays
+        )
         if self.visibility.warnings and not had_warnings:
             self._log_warning(self.visibility.warnings[0])
         return scan

@@ -123,7 +123,8 @@ def build_motorway(start: float, end: float, random: Random) -> np.ndarray:
     for side in (-1, 1):
         lane_count = int(random.integers(0, 3))
         for lane in range(1, lane_count + 1):
-            speed, heading = random.choice([0, random.uniform(5, 14)]), random.choice([-1, 1])
+            speed = float(random.choice([0, random.uniform(5, 14)]))
+            heading = int(random.choice([-1, 1]))
             for x in road.sample_positions(x_range, 20, 45):
                 y = side * lane * LANE + random.uniform(-0.4, 0.4)
                 road.add_object(road.choose_builder(vehicles), x, y, 0, heading * speed, heading)

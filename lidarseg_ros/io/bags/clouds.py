@@ -90,6 +90,6 @@ class BagScans:
     def _build_scan(self, cloud: Message, name: str) -> Scan:
         stamp, frame = get_stamp_seconds(cloud), cloud.header.frame_id
         points, ring, times = pointcloud2.decode_cloud(cloud)
-        pose, viewpoint, up = self._poses.locate_cloud(frame, stamp)
+        pose, viewpoint, up, base = self._poses.locate_cloud(frame, stamp)
         table = pointcloud2.view_records(cloud) if len(points) else None
-        return Scan(points, ring, times, pose, stamp, frame, name, viewpoint, up, table)
+        return Scan(points, ring, times, pose, stamp, frame, name, viewpoint, up, base, table)

@@ -28,6 +28,7 @@ class CloudLocation(NamedTuple):
     pose: np.ndarray | None
     viewpoint: np.ndarray | None
     up: np.ndarray | None
+    base: np.ndarray | None
 
 
 class BagPoses:
@@ -50,10 +51,12 @@ class BagPoses:
 
     def locate_cloud(self, frame: str, stamp: float) -> CloudLocation:
         frame = frame.lstrip("/")
+        base = self._find_base(frame, stamp)
         return CloudLocation(
             self._find_pose(frame, stamp),
             self._find_viewpoint(frame, stamp),
-            self._find_up(frame, stamp),
+            self._find_root_up(frame, stamp) if base is None else base[:3, 2],
+            base,
         )
 
     def _find_pose(self, frame: str, stamp: float) -> np.ndarray | None:
@@ -93,17 +96,23 @@ class BagPoses:
         parents = {name: link.parent for name, link in self._tree.links.items()}
         return list_lidar_frames(parents, frame)
 
-    def _find_up(self, frame: str, stamp: float) -> np.ndarray | None:
-        """Return the z axis of the base frame, or else of the root unless that is a sensor's."""
+    def _find_base(self, frame: str, stamp: float) -> np.ndarray | None:
+        """Return the pose of the base frame in `frame`."""
+        names = {*self._tree.links, *self._tree.get_ancestors(frame)}
+        poses = (
+            self._tree.lookup_transform(frame, name, stamp)
+            for name in sorted(filter(_BASE_FRAME.search, names))
+        )
+        return next((pose for pose in poses if pose is not None), None)
+
+    def _find_root_up(self, frame: str, stamp: float) -> np.ndarray | None:
+        """Return the z axis of the tree's root, unless that is a sensor's frame."""
         root = self._tree.get_ancestors(frame)[-1]
-        references = sorted(filter(_BASE_FRAME.search, {*self._tree.links, frame, root}))
         is_sensor_root = LIDAR_FRAME.search(root) or NOT_Z_UP_FRAME.search(root)
-        if not is_sensor_root and any(link.parent == root for link in self._tree.links.values()):
-            references.append(root)
-        for reference in references:
-            if (pose := self._tree.lookup_transform(frame, reference, stamp)) is not None:
-                return pose[:3, 2]
-        return None
+        if is_sensor_root or all(link.parent != root for link in self._tree.links.values()):
+            return None
+        pose = self._tree.lookup_transform(frame, root, stamp)
+        return None if pose is None else pose[:3, 2]
 
     def _log_source(self, message: str) -> None:
         if message not in self._logged_sources:
