@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist
+from lidarseg_ros.ground.obstacles import add_other_object
 from lidarseg_ros.inference.refinement import number_instances
+from lidarseg_ros.model.classes import get_obstacle_ids
+from lidarseg_ros.objects.clustering import compute_level_frame
 from lidarseg_ros.objects.tracker import TrackedObject, Tracks
 from lidarseg_ros.odometry.uncertainty import convert_to_ros_order, transform_covariance
 from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
@@ -22,6 +25,9 @@ class Result:
     instance: np.ndarray | None  # (N,) uint32, with `refine`; 0 where the label is 0
     pose: np.ndarray  # (4, 4) float64, from the cloud's frame to the world: given, or estimated
     height: np.ndarray  # (N,) float32, metres above the local ground
+    obstacle: np.ndarray  # (N,) bool: what a planner must avoid
+    # (4, 4) float64, to the frame at the sensor whose z axis is the ground's normal
+    level_from_cloud: np.ndarray
     moving: np.ndarray  # (N,) bool
     track_id: np.ndarray  # (N,) uint32, stable over time; 0 for none
     objects: tuple[TrackedObject, ...]
@@ -56,6 +62,8 @@ def build_result(scan: PreprocessedScan, tracks: Tracks, seconds: dict[str, floa
         pixels=image.source.reshape(image.grid.height, image.grid.width).copy(),
         seconds=seconds,
         pose=pose,
+        obstacle=np.isin(labels.label, get_obstacle_ids(add_other_object(scan.metadata.classes))),
+        level_from_cloud=compute_level_frame(scan.projected.ground.up) @ scan.rays_from_cloud,
         moving=tracks.moving,
         track_id=tracks.track_id,
         objects=tracks.objects,
