@@ -129,7 +129,7 @@ def test_scans_of_different_locations_are_not_aligned(data):
     estimator = EgoMotionEstimator()
     for path in sorted(data.glob("semantickitti/sequences/*/velodyne/000000.bin")):
         scan = project_points(read_scan(path))
-        assert estimator.estimate_motion(scan, None, None, None).alignment is None
+        assert estimator.estimate_motion(scan, None, None, None, np.eye(4)).alignment is None
     assert path.parents[1].name == "10"
 
 

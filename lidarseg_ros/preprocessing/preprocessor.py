@@ -121,7 +121,7 @@ class ScanPreprocessor:
         if self._settings.temporal != "none":
             self._world_from_cloud = motion.world_from_rays @ rays_from_cloud
         visibility = self.sensor.visibility
-        warnings = visibility.warnings + self.sensor.warnings + motion.warnings
+        warnings = self.sensor.warnings + visibility.warnings + motion.warnings
         return PreprocessedScan(
             motion, rays_from_cloud, self._metadata, warnings, visibility.is_blind
         )

@@ -82,7 +82,7 @@ class SensorEstimator(RayFrameSensor):
         self.visibility = self._coverage.check_counts(
             scan.return_counts, scan.beams.counts.sum(), cloud_from_rays
         )
-        if self.visibility.warnings and not had_warnings:
+        if self.visibility.warnings and not (had_warnings or self.warnings):
             self._log_warning(self.visibility.warnings[0])
         return scan
 
