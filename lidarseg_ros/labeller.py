@@ -3,8 +3,10 @@
 import logging
 from dataclasses import replace
 
+from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.result import Result
+from lidarseg_ros.scan_data import ScanData
 from lidarseg_ros.segmenter import Segmenter
 from lidarseg_ros.settings import SegmenterSettings
 
@@ -30,6 +32,9 @@ class Labeller:
         self._has_evicted = False
 
     def __call__(self, scan: Scan) -> Result:
+        return self.process_scan(scan)[0]
+
+    def process_scan(self, scan: Scan) -> tuple[Result, ScanData]:
         is_evicting = False
         # An empty message often has an empty header too: it is no new sensor, and no time jump.
         stamp = scan.stamp if len(scan.points) else None
@@ -39,12 +44,12 @@ class Labeller:
             if is_new:
                 self._segmenters[scan.frame] = self._acquire_segmenter(scan.frame)
             self.segmenter = self._segmenters[scan.frame] = self._segmenters.pop(scan.frame)
-        result = self.segmenter(
-            scan.points, scan.pose, stamp, scan.ring, scan.times, scan.viewpoint, scan.up, scan.base
-        )
+        hints = scan.viewpoint, scan.up, scan.base
+        inputs = validate_scan(scan.points, scan.pose, stamp, scan.ring, scan.times, *hints)
+        result, data = self.segmenter.process_scan(inputs)
         if is_evicting:
-            return replace(result, warnings=(*result.warnings, _EVICTION_WARNING))
-        return result
+            result = replace(result, warnings=(*result.warnings, _EVICTION_WARNING))
+        return result, data
 
     def apply_settings(self, settings: SegmenterSettings) -> bool:
         """Apply `settings`; reset and return True if they differ. On an error nothing changes."""

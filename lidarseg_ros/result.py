@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lidarseg_ros.emission.decision import Decisions
 from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist
-from lidarseg_ros.ground.obstacles import add_other_object
 from lidarseg_ros.inference.refinement import number_instances
-from lidarseg_ros.model.classes import get_obstacle_ids
-from lidarseg_ros.objects.clustering import compute_level_frame
-from lidarseg_ros.objects.tracker import TrackedObject, Tracks
+from lidarseg_ros.objects.tracked_object import TrackedObject
 from lidarseg_ros.odometry.uncertainty import convert_to_ros_order, transform_covariance
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.scan_data import ScanData
 
 
 @dataclass(frozen=True)
@@ -45,28 +43,37 @@ class Result:
         return self.label if self.instance is None else self.label | self.instance << 16
 
 
-def build_result(scan: PreprocessedScan, tracks: Tracks, seconds: dict[str, float]) -> Result:
-    image = scan.projected.image
-    labels = tracks.labels
-    if labels.instance is not None:  # the ground and tracking stages may have changed labels
-        labels = labels._replace(instance=number_instances(labels.instance, labels.label))
-    motion, twist = scan.motion, _compute_velocity(scan)
-    pose = motion.world_from_rays @ scan.rays_from_cloud
-    covariance = transform_covariance(motion.covariance, scan.rays_from_cloud)
-    twist_covariance = None
-    if twist is not None and motion.period:
-        step_covariance = transform_covariance(motion.step_covariance, scan.rays_from_cloud)
+def build_result(
+    scan: ScanData,
+    decisions: Decisions,
+    objects: tuple[TrackedObject, ...],
+    seconds: dict[str, float],
+) -> Result:
+    motion, rays_from_cloud = scan.motion, scan.rays_from_cloud
+    pose = motion.world_from_rays @ rays_from_cloud
+    covariance = transform_covariance(motion.covariance, rays_from_cloud)
+    twist = twist_covariance = instance = None
+    if motion.previous_from_current is not None and motion.period:
+        step = compute_relative_pose(
+            rays_from_cloud, motion.previous_from_current @ rays_from_cloud
+        )
+        step_covariance = transform_covariance(motion.step_covariance, rays_from_cloud)
+        twist = compute_twist(step) / motion.period
         twist_covariance = convert_to_ros_order(step_covariance, np.eye(3)) / motion.period**2
+    if scan.pixel_components is not None:
+        instance = number_instances(
+            scan.pixel_components[scan.find_point_pixels()], decisions.label
+        )
+    level_from_cloud = scan.level_from_rays @ rays_from_cloud
+    level_from_cloud[2, 3] -= scan.level_from_rays[2, 3]
     return Result(
-        **labels._asdict(),
-        pixels=image.source.reshape(image.grid.height, image.grid.width).copy(),
+        **decisions._asdict(),
+        pixels=scan.image.source.reshape(scan.image.grid[:2]).copy(),
         seconds=seconds,
+        instance=instance,
         pose=pose,
-        obstacle=np.isin(labels.label, get_obstacle_ids(add_other_object(scan.metadata.classes))),
-        level_from_cloud=compute_level_frame(scan.projected.ground.up) @ scan.rays_from_cloud,
-        moving=tracks.moving,
-        track_id=tracks.track_id,
-        objects=tracks.objects,
+        level_from_cloud=level_from_cloud,
+        objects=objects,
         warnings=scan.warnings,
         is_blind=scan.is_blind,
         pose_covariance=convert_to_ros_order(covariance, pose[:3, :3]),
@@ -74,10 +81,3 @@ def build_result(scan: PreprocessedScan, tracks: Tracks, seconds: dict[str, floa
         twist_covariance=twist_covariance,
         twist=twist,
     )
-
-
-def _compute_velocity(scan: PreprocessedScan) -> np.ndarray | None:
-    if scan.alignment is None or not scan.motion.period:
-        return None
-    step = scan.alignment.previous_from_current @ scan.rays_from_cloud
-    return compute_twist(compute_relative_pose(scan.rays_from_cloud, step)) / scan.motion.period

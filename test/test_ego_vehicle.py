@@ -6,7 +6,7 @@ import pytest
 from lidarseg_ros import LidarsegError, Segmenter
 from lidarseg_ros.io.scans import read_scan
 from lidarseg_ros.sensor.ego_vehicle import EgoVehicleFilter, find_roof_candidates
-from lidarseg_ros.sensor.ground_plane import GroundPlane
+from lidarseg_ros.geometry.ground_plane import GroundPlane
 from lidarseg_ros.simulation.raycast import BOX, CYLINDER, Solid, cast_rays
 from lidarseg_ros.simulation.sensors import SENSORS
 

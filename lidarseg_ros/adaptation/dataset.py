@@ -40,15 +40,16 @@ def write_dataset(
     with stage_output(path) as directory:
         drive, stored = LabelledDrive(labeller, directory.parent), {}
         for index, scan in enumerate(track_progress(recording, "Labelling")):
-            result = drive.add_scan(scan)
-            if result is None or index not in subsets or not result.label.any():
+            labelled = drive.add_scan(scan)
+            if labelled is None or index not in subsets or not labelled[0].label.any():
                 continue
+            result, processed = labelled
             sequence = [*dict.fromkeys(record.frame for record in drive.records)].index(scan.frame)
             sequence_path = directory / subsets[index] / f"{sequence:02}"
             for name in ("velodyne", "labels"):
                 (sequence_path / name).mkdir(parents=True, exist_ok=True)
             is_valid = result.label > 0  # neither invalid nor on the ego vehicle
-            points = labeller.segmenter.last_scan.projected.points[is_valid]
+            points = processed.points[is_valid]
             (sequence_path / f"velodyne/{index:06}.bin").write_bytes(points.astype("<f4").tobytes())
             labels = np.zeros(len(is_valid), np.uint32)
             if index in label_files:

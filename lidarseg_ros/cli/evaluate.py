@@ -29,12 +29,15 @@ def evaluate(
         typer.Option(help="Write this benchmark .zip instead; a dataset root means 11-21."),
     ] = None,
     all_classes: Annotated[
-        bool, typer.Option("--all-classes", help="Also predict and score other-object and outlier.")
+        bool, typer.Option("--all-classes", help="Also score other-object and outlier.")
     ] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Score per point, as the SemanticKITTI benchmark does: IoU by class and distance; flicker."""
-    from lidarseg_ros.evaluation.benchmark_classes import BenchmarkSegmenter
+    from lidarseg_ros.evaluation.benchmark_classes import (
+        restrict_macro_classes,
+        select_benchmark_classes,
+    )
     from lidarseg_ros.evaluation.runner import Evaluation, read_samples
     from lidarseg_ros.io import benchmark
     from lidarseg_ros.io.datasets import LabelledScan, find_labelled_scans
@@ -46,10 +49,10 @@ def evaluate(
     from lidarseg_ros.segmenter import Segmenter
 
     if submission and all_classes:
-        raise LidarsegError("--submission takes only the benchmark's classes: omit --all-classes")
+        raise LidarsegError("--submission scores nothing: omit --all-classes")
     if output := submission or confusion:
         check_output(output, overwrite)
-    segmenter = (Segmenter if all_classes else BenchmarkSegmenter)(**dict(settings))
+    segmenter = Segmenter(**dict(settings))
     labeller = Labeller(segmenter)
     if submission:
         directories = {path.resolve() for path in benchmark.select_split(data, benchmark.TEST)}
@@ -78,7 +81,9 @@ def evaluate(
         for scan in scans
         if predictions
     }
-    evaluation = Evaluation(segmenter.metadata.classes)
+    metadata = segmenter.metadata
+    classes = metadata.classes if all_classes else select_benchmark_classes(metadata.classes)
+    evaluation = Evaluation(classes)
     for sample in track_progress(read_samples(scans), "Scoring", len(scans)):
         if stored:
             evaluation.score_labels(sample, stored[sample.files].read_labels())
@@ -89,7 +94,7 @@ def evaluate(
         raise LidarsegError("no true label is one of the model's classes")
     _print_scores(scores, len(scans))
     names, macro_indices = get_macro_indices(
-        segmenter.metadata.classes, segmenter.metadata.macro_classes
+        classes, restrict_macro_classes(metadata.macro_classes, classes)
     )
     if len(names) < len(macro_indices):
         macro_scores = scores.merge_classes(names, macro_indices)

@@ -64,7 +64,8 @@ def view(
         drive, objects = LabelledDrive(labeller, path.parent, start), {}
         selected = track_progress(islice(recording, start, end), "Labelling", end - start)
         for number, scan in enumerate(selected, start):
-            if result := drive.add_scan(scan):
+            if labelled := drive.add_scan(scan):
+                result = labelled[0]
                 objects[number] = result.objects
         parts = drive.split_into_parts()
         maps = (HindsightMap(drive, part, voxel_size, track_progress) for part in parts)

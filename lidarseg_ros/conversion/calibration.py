@@ -12,6 +12,7 @@ from lidarseg_ros.inference.onnx_engine import OnnxEngine
 from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.recordings import open_recording
 from lidarseg_ros.io.scans import Scan
+from lidarseg_ros.odometry.matching import build_motion_image
 from lidarseg_ros.preprocessing.preprocessor import ScanPreprocessor
 from lidarseg_ros.settings import SegmenterSettings
 
@@ -41,7 +42,7 @@ def generate_scan_inputs(
                     raw.points, raw.pose, raw.stamp, raw.ring, raw.times, raw.viewpoint, raw.up
                 )
             )
-            motion = scan.motion_input if engine.metadata.memory else None
+            motion = build_motion_image(scan) if engine.metadata.memory else None
             yield engine.copy_inputs(scan.network_input, motion)
             if engine.metadata.memory:
                 engine.predict_recurrent_logits(scan.network_input, motion)

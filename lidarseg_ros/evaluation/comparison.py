@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.evaluation.benchmark_classes import (
-    BenchmarkSegmenter,
     MacroClasses,
     restrict_macro_classes,
 )
@@ -17,6 +16,7 @@ from lidarseg_ros.inference.engine import has_temporal_network
 from lidarseg_ros.inference.loading import load_engine
 from lidarseg_ros.io.datasets import LabelledScan
 from lidarseg_ros.model.classes import get_macro_indices
+from lidarseg_ros.segmenter import Segmenter
 from lidarseg_ros.settings import SegmenterSettings
 
 METRIC_DECIMALS = {"mIoU": 1, "macro mIoU": 1, "fairness": 3, "flicker %": 1, "median ms": 1}
@@ -47,7 +47,7 @@ def evaluate_run(
         modes[" + Bayes filter"] = "bayes"
     metrics: dict[str, tuple[float, ...]] = {}
     for suffix, temporal in modes.items():
-        evaluation = evaluate_segmenter(BenchmarkSegmenter(model, temporal, device), scans)
+        evaluation = evaluate_segmenter(Segmenter(model, temporal, device), scans)
         confusion = evaluation.confusion
         groups = restrict_macro_classes(macro_classes, confusion.classes)
         names, macro_indices = get_macro_indices(confusion.classes, groups)

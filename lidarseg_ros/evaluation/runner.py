@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lidarseg_ros.evaluation.benchmark_classes import select_benchmark_classes
 from lidarseg_ros.evaluation.confusion import ConfusionMatrix
 from lidarseg_ros.evaluation.temporal_metrics import CalibrationMetric, FlickerMetric
 from lidarseg_ros.io.datasets import LabelledScan, group_by_sequence, read_sequence_frames
@@ -59,7 +60,9 @@ class Evaluation:
 
 
 def evaluate_segmenter(segmenter: Segmenter, scans: Iterable[LabelledScan]) -> Evaluation:
-    evaluation, labeller = Evaluation(segmenter.metadata.classes), Labeller(segmenter)
+    """Score the benchmark's classes; any other prediction is a false negative."""
+    evaluation = Evaluation(select_benchmark_classes(segmenter.metadata.classes))
+    labeller = Labeller(segmenter)
     for sample in read_samples(scans):
         evaluation.score_labeller(sample, labeller)
     return evaluation

@@ -52,7 +52,7 @@ def _estimate_rings(scans: Sequence[Scan]) -> Sequence[np.ndarray | None]:
     preprocessor = ScanPreprocessor(metadata, settings, log_level=logging.DEBUG)
     rings = []
     for scan in scans:
-        pixels = preprocessor.process_scan(validate_scan(scan.points)).projected.pixels
+        pixels = preprocessor.process_scan(validate_scan(scan.points)).pixels
         profile, row_count = preprocessor.sensor.profile, _RING_IMAGE.height
         beam_count = (profile and profile.beams) or row_count
         rows_from_bottom = np.where(pixels >= 0, row_count - 0.5 - pixels // _RING_IMAGE.width, 0)

@@ -1,31 +1,34 @@
-"""The Bayes filter: fuses each scan's class probabilities with those of a voxel map."""
+"""The fusion stage: combines each scan's class probabilities with those of earlier scans."""
 
-from collections.abc import Sequence
+from collections import deque
 from concurrent.futures import Executor
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.fusion.class_rules import build_class_rules
-from lidarseg_ros.fusion.free_space import FreeSpaceHistory
 from lidarseg_ros.fusion.pending_update import PendingUpdate
-from lidarseg_ros.fusion.posterior import Prior, fuse_columns
-from lidarseg_ros.fusion.voxel_map import VoxelHashMap, VoxelQuery
-from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.inference.decoding import PointPrediction, build_prediction, compute_predictions
-from lidarseg_ros.inference.scores import ClassScores, Distributions
-from lidarseg_ros.model.classes import SemanticClass
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.fusion.posterior import (
+    FUSION,
+    MapView,
+    SiteVotes,
+    add_site_votes,
+    expire_voxels,
+    fuse_sites,
+)
+from lidarseg_ros.fusion.voxel_map import VoxelHashMap, find_best_labels
+from lidarseg_ros.geometry.free_space import FreeSpace
+from lidarseg_ros.geometry.poses import invert_pose
+from lidarseg_ros.geometry.transforms import build_translation, flatten_matrix
+from lidarseg_ros.geometry.voxel_keys import pack_voxel_keys
+from lidarseg_ros.inference.softmax import allocate_block, compute_logit_scale
+from lidarseg_ros.model.class_table import ClassTable
+from lidarseg_ros.odometry.stamps import DEFAULT_SCAN_PERIOD
 from lidarseg_ros.runtime.concurrency import run_partitioned
-from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.scan_data import ScanData
 
-VOXEL_SIZE, MAX_VOXEL_COUNT = 0.25, 1 << 19  # metres, and a count
-COARSE_VOXEL_SIZE, MAX_COARSE_VOXEL_COUNT = 1.0, 1 << 17
-RANGE_OFFSET = 3.0  # metres; a vote's weight is 1 / (range + RANGE_OFFSET)
-# The assumed drift of the poses. A voxel expires once that since its last update is VOXEL_SIZE.
-DRIFT_PER_METRE, DRIFT_PER_SECOND = 0.005, 0.01
-_DEFAULT_PERIOD = 0.1  # seconds, for scans without distinct stamps
+_TICKS_PER_METRE = 1e6  # the map's time is the assumed drift of the poses
+_LIFETIME = int(FUSION.voxel_size * _TICKS_PER_METRE)
 
 
 class SemanticMap(NamedTuple):
@@ -36,144 +39,107 @@ class SemanticMap(NamedTuple):
     probability: np.ndarray  # (M,) float32
 
 
-class _Observation(NamedTuple):
-    """What the M columns of a scan add to the map."""
+class BayesFilter:
+    """Keeps class votes in a voxel map, in the frame of `Motion.local_from_rays`.
 
-    column_points: np.ndarray  # (M,) as in `ClassScores`
-    points: np.ndarray  # (M, 3) float64 metres, in the map's frame
-    weights: np.ndarray  # (M,) float32; 0 for an empty column
-    probabilities: np.ndarray  # (M, W) unfused, as in `Distributions`
-    queries: tuple[Sequence[VoxelQuery], ...]  # for each half of the columns, by level
+    A site's posterior is the weighted mean of its own probabilities and its voxel's earlier ones.
+    A product would make every label certain, since errors in consecutive scans are correlated.
+    Until `integrate_scan` is called, the posterior is the scan's own softmax.
+    """
 
+    # Of the last `fuse_logits`:
+    _votes: SiteVotes
+    _view: MapView
 
-class NoFusion:
-    """The fusion stage of the modes without a Bayes filter."""
+    def __init__(self, table: ClassTable, temperature: float, executor: Executor) -> None:
+        self._table, self._scale = table, compute_logit_scale(temperature)
+        self._executor, self._update = executor, PendingUpdate(executor)
+        self._map, self._time = VoxelHashMap(2), 0  # the first update allocates the full map
+        self._keyframes: deque[tuple[int, FreeSpace]] = deque(maxlen=FUSION.keyframe_count)
+        self._world_from_local, self._origin_cell = np.eye(4), np.zeros(3)
+        self.reset()
 
-    def fuse_logits(self, scan: PreprocessedScan, scores: ClassScores) -> PointPrediction:
-        """Return the best class of each point."""
-        return compute_predictions(scores)
+    def fuse_logits(self, scan: ScanData) -> None:
+        """Assign `site_classes` and `site_probabilities`."""
+        cells_from_rays = scan.motion.local_from_rays / FUSION.voxel_size
+        self._origin_cell = np.floor(cells_from_rays[:3, 3])  # keeps float32 precise
+        cells_from_rays[:3, 3] -= self._origin_cell
+        origin_key = int(pack_voxel_keys(self._origin_cell[None])[0])
+        class_count, site_count = scan.logits.shape
+        self._votes = votes = SiteVotes.allocate(site_count)
+        classes, probabilities = np.empty(site_count, np.int32), np.empty(site_count, np.float32)
+        self._update.finish()
+        self._view = view = MapView(
+            flatten_matrix(cells_from_rays), origin_key, self._map.index, self._map.voxels,
+            self._time - _LIFETIME,
+        )  # fmt: skip
+        matches = scan.matches if len(self._pixel_classes) > 1 else np.full_like(scan.matches, -1)
 
-    def integrate_scan(self, scan: PreprocessedScan, moving: np.ndarray) -> None:
-        """Add the scores of the last `fuse_logits` to the map, except where `moving` (N,)."""
+        def fuse_part(_: int, part: slice) -> None:
+            fuse_sites(
+                scan.logits, self._scale, part.start, part.stop, scan.site_points.ravel(), view,
+                scan.site_pixels, matches, self._pixel_classes, self._table.rows,
+                *allocate_block(class_count), votes, classes, probabilities,
+            )  # fmt: skip
+
+        run_partitioned(self._executor, fuse_part, site_count)
+        scan.site_classes, scan.site_probabilities = classes, probabilities
+
+    def integrate_scan(self, scan: ScanData) -> None:
+        """Begin to add the unfused probabilities of `scan` to the map, on the executor."""
+        motion = scan.motion
+        self._world_from_local = motion.world_from_rays @ invert_pose(motion.local_from_rays)
+        if motion.previous_from_current is not None:
+            drift = FUSION.drift_per_metre * np.linalg.norm(motion.previous_from_current[:3, 3])
+            drift += FUSION.drift_per_second * (motion.period or DEFAULT_SCAN_PERIOD)
+            self._time += int(drift * _TICKS_PER_METRE) + 1
+        keyframes = self._keyframes
+        interval = _LIFETIME / FUSION.keyframe_count
+        if len(keyframes) > 1 and keyframes[-1][0] - keyframes[-2][0] < interval:
+            keyframes.pop()
+        keyframes.append((self._time, scan.free_space))
+        if not scan.is_provisional:
+            task = partial(self._add_votes, scan, self._votes, self._view, self._time)
+            self._update.schedule(task, is_deferred=bool(motion.discontinuity))
+
+    def remove_moving_sites(self, scan: ScanData) -> None:
+        """Take the voxels of the moving tracks out of the map. It follows `integrate_scan`."""
+        if scan.tracks["moving"].any():
+            self._update.finish()
+            is_moving = scan.tracks["moving"].take(scan.pixel_tracks).take(scan.site_pixels)
+            expire_voxels(self._votes.keys[is_moving], self._view)
 
     def get_map(self) -> SemanticMap:
-        return SemanticMap(np.zeros((0, 3)), np.zeros(0, np.uint32), np.zeros(0, np.float32))
+        """Return the voxels, except those that a transient object has vacated."""
+        self._update.finish()
+        voxels, cells = self._map.list_voxels(self._time - _LIFETIME, self._origin_cell)
+        points, (classes, probability) = cells * FUSION.voxel_size, find_best_labels(voxels)
+        indices = np.flatnonzero(
+            self._table.rows["is_transient"][classes] & (voxels["time"] < self._time)
+        )
+        origin, queries = self._origin_cell * FUSION.voxel_size, np.zeros((len(indices), 4), "f4")
+        queries[:, :3], is_kept = points[indices] - origin, np.ones(len(points), bool)
+        for _, free_space in self._keyframes:
+            is_kept[indices] &= ~free_space.contains_points(queries, build_translation(origin))
+        rotation, translation = self._world_from_local[:3, :3], self._world_from_local[:3, 3]
+        points = np.einsum("ij,kj->ik", points[is_kept], rotation) + translation
+        return SemanticMap(points, self._table.ids[classes[is_kept]], probability[is_kept])
 
     def reset(self) -> None:
         """Discard the temporal state."""
-
-
-class BayesFilter(NoFusion):
-    """Keeps a Dirichlet distribution per voxel, in the frame of `Motion.local_from_rays`.
-
-    A column's posterior is the weighted mean of its own probabilities, its voxel's earlier ones,
-    and those of a coarse voxel, which covers distant surfaces that no two scans sample alike.
-    A product would make every label certain, since errors in consecutive scans are correlated.
-    """
-
-    def __init__(self, classes: Sequence[SemanticClass], executor: Executor) -> None:
-        self._executor, self._rules = executor, build_class_rules(classes)
-        self._class_ids = np.array([entry.id for entry in classes], np.uint32)
-        self._levels = (
-            VoxelHashMap(VOXEL_SIZE, len(classes), MAX_VOXEL_COUNT),
-            VoxelHashMap(COARSE_VOXEL_SIZE, len(classes), MAX_COARSE_VOXEL_COUNT),
-        )
-        self._free_space = FreeSpaceHistory(VOXEL_SIZE)
-        self._world_from_local, self._drift = np.eye(4), 0.0
-        self._update = PendingUpdate(executor)
-        self._observation: _Observation | None = None
-
-    def fuse_logits(self, scan: PreprocessedScan, scores: ClassScores) -> PointPrediction:
-        self._update.finish()
-        indices, projected = scores.column_points.astype(np.int32, copy=False), scan.projected
-        own, fused = Distributions.allocate(scores), Distributions.allocate(scores)
-        weights, runner_up_odds = np.empty((2, len(indices)), f32)
-        points = np.empty((len(indices), 3))
-        pose = tuple(scan.motion.local_from_rays[:3].ravel().tolist())
-
-        def fuse_part(part: slice) -> list[VoxelQuery]:
-            own.store_softmax(scores, part)
-            _locate_columns(
-                projected.points, projected.spherical.range, indices[part], pose, points[part],
-                weights[part],
-            )  # fmt: skip
-            queries = [level.query_points(points[part]) for level in self._levels]
-            fine, coarse = (
-                Prior(query.rows, level.weights, level.evidence)
-                for query, level in zip(queries, self._levels, strict=True)
-            )
-            fuse_columns(
-                own.select_rows(part), weights[part], fine, coarse, self._rules.masks,
-                fused.select_rows(part), runner_up_odds[part],
-            )  # fmt: skip
-            return queries
-
-        queries = run_partitioned(self._executor, fuse_part, len(indices))
-        observation = _Observation(indices, points, weights, own.probabilities, queries)
-        self._observation = None if scores.is_provisional else observation
-        return build_prediction(scores, fused)._replace(runner_up_odds=runner_up_odds)
-
-    def integrate_scan(self, scan: PreprocessedScan, moving: np.ndarray) -> None:
-        self._update.finish()
-        motion = scan.motion
-        self._world_from_local = motion.world_from_rays @ np.linalg.inv(motion.local_from_rays)
-        if scan.alignment:
-            distance = float(np.linalg.norm(scan.alignment.previous_from_current[:3, 3]))
-            self._drift += DRIFT_PER_METRE * distance
-            self._drift += DRIFT_PER_SECOND * (motion.period or _DEFAULT_PERIOD)
-        self._free_space.add_image(scan.projected.image, motion.local_from_rays, self._drift)
-        observation, self._observation = self._observation, None
-        if observation and len(moving):
-            # A copy, since the caller owns `moving` once the scan's result is returned.
-            task = partial(self._update_levels, observation, moving.copy(), self._drift)
-            self._update.schedule(task, is_deferred=bool(scan.discontinuity))
-
-    def get_map(self) -> SemanticMap:
-        """Return the fine voxels, except those that a transient object has vacated."""
-        self._update.finish()
-        voxels = self._levels[0]
-        rows = voxels.get_rows()
-        classes, probability = voxels.find_best_classes(rows)
-        is_vacated = self._rules.is_transient[classes] & (voxels.times[rows] < self._drift)
-        is_vacated[is_vacated] = self._free_space.mask_free_points(voxels.points[rows[is_vacated]])
-        rotation, translation = self._world_from_local[:3, :3], self._world_from_local[:3, 3]
-        local_points = voxels.points.take(rows[~is_vacated], axis=0)
-        points = np.einsum("ij,kj->ik", local_points, rotation) + translation
-        return SemanticMap(points, self._class_ids[classes[~is_vacated]], probability[~is_vacated])
-
-    def reset(self) -> None:
         self._update.discard()
-        self._observation = None
-        for store in (*self._levels, self._free_space):
-            store.clear()
+        self._time += _LIFETIME + 1
+        self._pixel_classes = np.full(1, -1, np.int32)  # of the previous scan; the last is for -1
+        self._keyframes.clear()
+        self._is_reversed = False
 
-    def _update_levels(self, observation: _Observation, moving: np.ndarray, drift: float) -> None:
-        weights = observation.weights * ~moving.take(observation.column_points)
-        for level, *halves in zip(self._levels, *observation.queries, strict=True):
-            query = VoxelQuery(*map(np.concatenate, zip(*halves, strict=True)))
-            level.update_voxels(
-                observation.points, query, observation.probabilities, weights, drift
-            )
-            level.prune_voxels(drift - VOXEL_SIZE)
-
-
-@kernel
-def _locate_columns(
-    points: np.ndarray,
-    ranges: np.ndarray,
-    indices: np.ndarray,
-    m: tuple[float, ...],
-    local: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """Fill `local` and `weights` for the `points` at `indices`; a weight is 0 at index -1."""
-    for i in range(len(indices)):
-        x = y = z = weight = f32(0)
-        index = np.uint32(indices[i])
-        if indices[i] >= 0 and ranges[index] > 0:
-            x, y, z = points[index, 0], points[index, 1], points[index, 2]
-            weight = f32(1) / (ranges[index] + f32(RANGE_OFFSET))
-        weights[i] = weight
-        local[i, 0] = m[0] * x + m[1] * y + m[2] * z + m[3]
-        local[i, 1] = m[4] * x + m[5] * y + m[6] * z + m[7]
-        local[i, 2] = m[8] * x + m[9] * y + m[10] * z + m[11]
+    def _add_votes(self, scan: ScanData, votes: SiteVotes, view: MapView, time: int) -> None:
+        if len(self._map.voxels) < FUSION.voxel_count:
+            self._map = VoxelHashMap(FUSION.voxel_count)
+            self._view = view = view._replace(voxel_index=self._map.index, voxels=self._map.voxels)
+        self._pixel_classes = np.append(scan.site_classes.take(scan.pixel_sites), np.int32(-1))
+        self._is_reversed = not self._is_reversed  # so that both ends of a voxel get votes
+        self._map.last_row = add_site_votes(
+            votes, scan.site_points.ravel(), view, time, self._is_reversed, self._map.last_row,
+            np.empty(len(votes.keys) + 1, np.uint64),
+        )  # fmt: skip

@@ -1,258 +1,128 @@
-"""A bounded hash map from voxels to class evidence."""
+"""A bounded hash map from voxels to class votes."""
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.runtime import simd
-from lidarseg_ros.runtime.jit import inline_kernel, kernel
-from lidarseg_ros.runtime.simd import LANE_COUNT
+from lidarseg_ros.geometry.voxel_keys import unpack_voxel_keys
+from lidarseg_ros.runtime.jit import inner_kernel
 
-MAX_VOTE_COUNT = 20  # a voxel's weight is limited to this many times that of the newest vote
-_AXIS_MASK = (1 << 21) - 1  # keys repeat every 2^21 voxels, far beyond the map's extent
+CANDIDATE_COUNT = 4  # classes that a voxel counts votes for
+VOXEL_DTYPE = np.dtype(  # one cache line
+    [
+        ("key", np.int64),
+        ("time", np.int64),  # of the last vote
+        ("votes", np.float32, (CANDIDATE_COUNT,)),  # the first is the largest
+        ("labels", np.uint16, (CANDIDATE_COUNT,)),
+        ("weight", np.float32),  # what `votes` would sum to if no class had been dropped
+        ("offset", np.float32, (3,)),  # a position within the voxel, from 0 to 1
+        ("hit_count", np.int64),
+    ],
+    align=True,
+)
+_WAY_COUNT = 4  # entries of a bucket; each is a tag from the key's hash, then a row
+_ROW_BITS = 20
+_ROW_MASK = (1 << _ROW_BITS) - 1
+_MAX_SKIPPED_ROWS = 16
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_PREFETCH_DISTANCE = 16  # points
-
-
-class _Table(NamedTuple):
-    """Voxels in rows, chained by bucket. Row 0 has no evidence, and stands for a missing voxel."""
-
-    buckets: np.ndarray  # (2^k,) uint32, the first row of each chain
-    next_rows: np.ndarray  # (rows,) uint32, the next row of the chain or of the free list
-    keys: np.ndarray  # (rows,) int64
-    times: np.ndarray  # (rows,) float64, of the last update; infinite for a free row
-    vote_counts: np.ndarray  # (rows,) float32; 0 except during an update
-    weights: np.ndarray  # (rows,) float32, the sum of the row's evidence
-    evidence: np.ndarray  # (rows, W) float32, weighted sums of class probabilities
-    points: np.ndarray  # (rows, 3) float64, the last point that fell into the voxel
-
-
-class VoxelQuery(NamedTuple):
-    """The voxels of M points. It is valid until the map changes."""
-
-    keys: np.ndarray  # (M,) int64
-    rows: np.ndarray  # (M,) uint32, of `weights` and `evidence`; 0 if the voxel is not stored
 
 
 class VoxelHashMap:
-    """Holds at most `capacity` voxels. Points are (M, 3) float64 metres, in the map's frame."""
+    """At most `capacity` voxels, a power of 2 up to 2^19, behind a set-associative index.
 
-    def __init__(self, voxel_size: float, class_count: int, capacity: int) -> None:
-        self._voxel_size, self._capacity = voxel_size, capacity
-        self._allocate_table(0, class_count)  # the first update allocates the rest
-        self._row_count, self._free_row, self._voxel_count = 1, 0, 0
-
-    def __len__(self) -> int:
-        return self._voxel_count
-
-    def query_points(self, points: np.ndarray) -> VoxelQuery:
-        query = VoxelQuery(np.empty(len(points), np.int64), np.empty(len(points), np.uint32))
-        _compute_keys(points.reshape(-1), 1 / self._voxel_size, query.keys)
-        _find_rows(*self._table[:3], *query)
-        return query
-
-    def get_rows(self) -> np.ndarray:
-        """Return the rows of all stored voxels."""
-        return np.flatnonzero(self.times[: self._row_count] < np.inf)
-
-    def find_best_classes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the class index and the probability of the stored voxels at `rows`."""
-        classes = self.evidence[: self._row_count].argmax(axis=1)[rows]
-        return classes, np.minimum(self.evidence[rows, classes] / self.weights[rows], f32(1))
-
-    def update_voxels(
-        self,
-        points: np.ndarray,
-        query: VoxelQuery,
-        probabilities: np.ndarray,
-        weights: np.ndarray,
-        time: float,
-    ) -> None:
-        """Add one vote to each voxel: the mean of its points' weighted `probabilities`.
-
-        `probabilities` is (M, W), as in `Distributions`, and `weights` (M,); a point of weight 0 is
-        ignored. `time` is any non-decreasing value. The oldest voxels are evicted to fit new ones.
-        `query` is that of `points`, and is overwritten.
-        """
-        if len(self.weights) == 1:
-            self._allocate_table(self._capacity, self.evidence.shape[1])
-        keys, rows = query
-        if len(self) + len(keys) > self._capacity:
-            self._evict_voxels(len(np.unique(keys[(rows == 0) & (weights > 0)])))
-            _find_rows(*self._table[:3], keys, rows)
-        self._row_count, self._free_row, added_count = _insert_keys(
-            self._table, keys, weights, rows, self._row_count, self._free_row
-        )
-        self._voxel_count += added_count
-        _add_votes(
-            self._table,
-            rows,
-            points,
-            probabilities,
-            weights,
-            time,
-            simd.get_vector_offsets(probabilities),
-        )
-
-    def prune_voxels(self, min_time: float) -> None:
-        """Remove the voxels whose last update was before `min_time`."""
-        self._remove_rows(np.flatnonzero(self.times[: self._row_count] < min_time))
-
-    def clear(self) -> None:
-        if self._voxel_count:
-            self._table.buckets.fill(0)
-        self._row_count, self._free_row, self._voxel_count = 1, 0, 0
-
-    def _allocate_table(self, capacity: int, class_count: int) -> None:
-        self._table = table = _Table(
-            np.zeros(1 << (capacity - 1).bit_length(), np.uint32),
-            next_rows=np.empty(capacity + 1, np.uint32),
-            keys=np.empty(capacity + 1, np.int64),
-            times=np.empty(capacity + 1),
-            vote_counts=np.empty(capacity + 1, np.float32),
-            weights=np.empty(capacity + 1, np.float32),
-            evidence=simd.allocate_rows(capacity + 1, class_count),
-            points=np.empty((capacity + 1, 3)),
-        )
-        table.times[0], table.weights[0], table.evidence[0] = np.inf, 0, 0
-        table.vote_counts[0] = 0
-        self.times, self.points = table.times, table.points
-        self.weights, self.evidence = table.weights, table.evidence
-
-    def _remove_rows(self, rows: np.ndarray) -> None:
-        self._free_row = _unlink_rows(self._table, rows, self._free_row)
-        self._voxel_count -= len(rows)
-
-    def _evict_voxels(self, new_count: int) -> None:
-        if len(self) + new_count > self._capacity:
-            # An eighth more than needed, so that a full map is not partitioned on every scan.
-            count = min(len(self) + new_count - self._capacity * 7 // 8, len(self))
-            times = self.times[: self._row_count]
-            self._remove_rows(np.sort(np.argpartition(times, max(count - 1, 0))[:count]))
-
-
-@inline_kernel
-def _get_bucket(key: int, bucket_count: int) -> np.uint64:
-    hashed = np.uint64(key ^ key >> 29) * _HASH_MULTIPLIER
-    return hashed >> np.uint64(36) & np.uint64(bucket_count - 1)
-
-
-@kernel
-def _compute_keys(flat_points: np.ndarray, scale: float, keys: np.ndarray) -> None:
-    for i in range(len(keys)):
-        x = np.int64(np.floor(flat_points[3 * i] * scale)) & _AXIS_MASK
-        y = np.int64(np.floor(flat_points[3 * i + 1] * scale)) & _AXIS_MASK
-        z = np.int64(np.floor(flat_points[3 * i + 2] * scale)) & _AXIS_MASK
-        keys[i] = x << 42 | y << 21 | z
-
-
-@kernel
-def _find_rows(
-    buckets: np.ndarray,
-    next_rows: np.ndarray,
-    stored_keys: np.ndarray,
-    keys: np.ndarray,
-    rows: np.ndarray,
-) -> None:
-    for i in range(len(keys)):  # a separate pass without branches, so that cache misses overlap
-        rows[i] = buckets[_get_bucket(keys[i], len(buckets))]
-    for i in range(len(keys)):
-        row, ahead = rows[i], rows[np.uint64(min(i + _PREFETCH_DISTANCE, len(rows) - 1))]
-        simd.prefetch(stored_keys, ahead)
-        simd.prefetch(next_rows, ahead)
-        while row and stored_keys[row] != keys[i]:
-            row = next_rows[row]
-        rows[i] = row
-
-
-@kernel
-def _insert_keys(
-    table: _Table,
-    keys: np.ndarray,
-    point_weights: np.ndarray,
-    rows: np.ndarray,
-    row_count: int,
-    free_row: int,
-) -> tuple[int, int, int]:
-    """Give the `rows` that are 0 a new voxel, and set those of points without weight to 0.
-
-    Return the new `row_count` and `free_row`, and the number of new voxels.
+    Times are positive integers. A voxel whose last vote precedes a `min_time` counts as absent, so
+    nothing is ever pruned. Rows are taken in turn, which keeps neighbours close in memory. Row 0
+    has no votes, and stands for an absent voxel.
     """
-    buckets, next_rows, stored_keys, _, vote_counts, weights, evidence, _ = table
-    width, added_count = evidence.shape[1], 0
-    for i in range(len(keys)):
-        if not point_weights[i] > 0:
-            rows[i] = 0
-        elif not rows[i]:
-            key = keys[i]
-            bucket = _get_bucket(key, len(buckets))
-            row = buckets[bucket]
-            while row and stored_keys[row] != key:
-                row = next_rows[row]
-            if not row:
-                if free_row:
-                    row, free_row = np.uint32(free_row), np.int64(next_rows[free_row])  # type: ignore
-                elif row_count < len(stored_keys):
-                    row, row_count = np.uint32(row_count), row_count + 1
-                else:
-                    continue  # this scan alone exceeds the capacity
-                next_rows[row], buckets[bucket], stored_keys[row] = buckets[bucket], row, key
-                vote_counts[row] = weights[row] = 0
-                for c in range(0, width, LANE_COUNT):
-                    simd.store(evidence, row * width + c, simd.broadcast(f32(0)))
-                added_count += 1
-            rows[i] = row
-    return row_count, free_row, added_count
+
+    def __init__(self, capacity: int) -> None:
+        size = VOXEL_DTYPE.itemsize
+        buffer = np.zeros((capacity + 1) * size, np.uint8)
+        self.voxels = buffer[-buffer.ctypes.data % size :][: capacity * size].view(VOXEL_DTYPE)
+        self.index = np.zeros(max(2 * capacity, _WAY_COUNT), np.uint32)
+        self.last_row = 0  # that was taken
+
+    def list_voxels(self, min_time: int, near_cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the records of the present voxels, and their positions (M, 3) in voxels."""
+        voxels = self.voxels.take(np.flatnonzero(self.voxels["time"] >= min_time))
+        cells = unpack_voxel_keys(voxels["key"], near_cell)
+        return voxels, cells + voxels["offset"].astype(np.float64)
 
 
-@kernel
-def _add_votes(
-    table: _Table,
-    rows: np.ndarray,
-    points: np.ndarray,
-    probabilities: np.ndarray,
-    point_weights: np.ndarray,
-    time: float,
-    vectors: tuple[int, ...],
-) -> None:
-    _, _, _, times, vote_counts, weights, evidence, stored_points = table
-    width = LANE_COUNT * len(vectors)
-    for row in rows:
-        vote_counts[row] += f32(1)
-    for i in range(len(rows)):
-        row, ahead = rows[i], rows[np.uint64(min(i + _PREFETCH_DISTANCE, len(rows) - 1))]
-        simd.prefetch(stored_points, 3 * ahead)
-        simd.prefetch(evidence, ahead * width)
-        simd.prefetch(evidence, ahead * width + width - 1)
-        if row:
-            vote = point_weights[i] / vote_counts[row]
-            limit = f32(MAX_VOTE_COUNT) * point_weights[i]
-            # Replace part of a saturated voxel's evidence, so that it can still change.
-            retained = f32(1) - vote / weights[row] if weights[row] > limit else f32(1)
-            weights[row], times[row] = retained * weights[row] + vote, time
-            for c in range(0, width, LANE_COUNT):
-                added = simd.load(probabilities, i * width + c) * vote
-                total = simd.load(evidence, row * width + c) * retained + added
-                simd.store(evidence, row * width + c, total)
-            x, y, z = points[i, 0], points[i, 1], points[i, 2]
-            stored_points[row, 0], stored_points[row, 1], stored_points[row, 2] = x, y, z
-    for row in rows:
-        vote_counts[row] = 0
+def find_best_labels(voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the label with the most votes in each of `voxels`, and its share of the weight."""
+    return voxels["labels"][:, 0], np.minimum(voxels["votes"][:, 0] / voxels["weight"], 1)
 
 
-@kernel
-def _unlink_rows(table: _Table, rows: np.ndarray, free_row: int) -> int:
-    """Move `rows` from their chains to the free list, and return its new first row."""
-    buckets, next_rows = table.buckets, table.next_rows
-    for row in rows[::-1]:
-        bucket = _get_bucket(table.keys[row], len(buckets))
-        previous = buckets[bucket]
-        if previous == row:
-            buckets[bucket] = next_rows[row]
-        else:
-            while next_rows[previous] != row:
-                previous = next_rows[previous]
-            next_rows[previous] = next_rows[row]
-        next_rows[row], table.times[row], free_row = free_row, np.inf, row
-    return free_row
+@inner_kernel
+def _hash_key(index: np.ndarray, key: np.int64) -> tuple[np.uint32, np.uint32]:
+    """Return the bucket's first entry, and the tag."""
+    hashed = np.uint64(key ^ key >> 29) * _HASH_MULTIPLIER >> np.uint64(32)
+    return np.uint32(hashed & np.uint64(len(index) - _WAY_COUNT)), np.uint32(hashed & ~_ROW_MASK)
+
+
+@inner_kernel
+def look_up_row(index: np.ndarray, key: np.int64) -> np.uint32:
+    """Return the row that may hold `key`; see `is_present`. It has no branch."""
+    start, tag = _hash_key(index, key)
+    row = np.uint32(0)
+    for way in range(_WAY_COUNT):
+        untagged = np.uint32(index[np.uint32(start + way)] ^ tag)
+        row = np.uint32(max(row, untagged * (untagged <= _ROW_MASK)))
+    return row
+
+
+@inner_kernel
+def is_present(voxel: Any, key: np.int64, min_time: int) -> Any:
+    return (voxel.key == key) & (voxel.time >= min_time)
+
+
+@inner_kernel
+def insert_voxel(
+    index: np.ndarray, voxels: np.ndarray, key: np.int64, min_time: int, last_row: int
+) -> np.uint32:
+    """Return the row of a new voxel without votes: the next absent one, or a nearby old one."""
+    row = oldest = np.uint32(last_row % (len(voxels) - 1) + 1)
+    for _ in range(_MAX_SKIPPED_ROWS):
+        if voxels[oldest].time < min_time:
+            break
+        row = np.uint32(row % (len(voxels) - 1) + 1)
+        oldest = row if voxels[row].time < voxels[oldest].time else oldest
+    voxel, (start, tag) = voxels[oldest], _hash_key(index, key)
+    replaced, replaced_time = start, np.int64(1 << 62)
+    for way in range(_WAY_COUNT):
+        entry = index[np.uint32(start + way)]
+        time = np.int64(-1 if entry & ~_ROW_MASK == tag else voxels[entry & _ROW_MASK].time)
+        replaced = np.uint32(start + way) if time < replaced_time else replaced
+        replaced_time = min(time, replaced_time)
+    index[replaced], voxel.key, voxel.weight = tag | oldest, key, 0
+    for slot in range(CANDIDATE_COUNT):
+        voxel.votes[slot] = voxel.labels[slot] = 0
+    return oldest
+
+
+@inner_kernel
+def add_vote(voxel: Any, label: np.uint16, vote: np.float32) -> None:
+    """A further label replaces the weakest one if it is stronger, and else weakens it."""
+    votes, labels = voxel.votes, voxel.labels
+    if labels[0] == label:
+        votes[0] += vote
+        return
+    slot = weakest = np.uint32(0)
+    for other in range(CANDIDATE_COUNT - 1, 0, -1):
+        slot = np.uint32(other) if labels[other] == label else slot
+        weakest = np.uint32(other) if not weakest or votes[other] <= votes[weakest] else weakest
+    if slot:
+        votes[slot] += vote
+    else:
+        slot = weakest
+        labels[slot] = label if vote >= votes[slot] else labels[slot]
+        votes[slot] = f32(abs(vote - votes[slot]))
+    if votes[slot] > votes[0]:
+        votes[0], votes[slot], labels[0], labels[slot] = (
+            votes[slot],
+            votes[0],
+            labels[slot],
+            labels[0],
+        )

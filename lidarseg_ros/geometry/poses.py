@@ -67,7 +67,21 @@ def measure_twist(twist: np.ndarray, lever_arm: float = 10.0) -> float:
 
 def compute_relative_pose(reference: np.ndarray, pose: np.ndarray) -> np.ndarray:
     """Return `pose` in the frame of `reference`. Both are 4x4 poses in one frame."""
-    return np.linalg.solve(reference, pose)
+    return invert_pose(reference).dot(pose)
+
+
+def invert_pose(pose: np.ndarray) -> np.ndarray:
+    """Return the inverse of any affine 4x4 `pose`, without the overhead of `np.linalg`."""
+    (a, b, c, x), (d, e, f, y), (g, h, i, z), _ = pose.tolist()
+    s = 1 / (a * (e * i - f * h) + b * (f * g - d * i) + c * (d * h - e * g))
+    rows = (
+        (s * (e * i - f * h), s * (c * h - b * i), s * (b * f - c * e)),
+        (s * (f * g - d * i), s * (a * i - c * g), s * (c * d - a * f)),
+        (s * (d * h - e * g), s * (b * g - a * h), s * (a * e - b * d)),
+    )
+    return np.array(
+        [*((u, v, w, -u * x - v * y - w * z) for u, v, w in rows), (0.0, 0.0, 0.0, 1.0)]
+    )
 
 
 def interpolate_pose(first: np.ndarray, second: np.ndarray, fraction: float) -> np.ndarray:

@@ -1,17 +1,18 @@
 """Projection of points into a range image, and the reverse lookup from points to pixels."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.geometry.spherical import MAX_RANGE, Spherical, f32, get_elevation_bin
+from lidarseg_ros.geometry.spherical import compute_spherical, f32, get_elevation_bin, load_point
+from lidarseg_ros.geometry.transforms import apply_matrix, flatten_matrix
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-_NO_POINT = np.iinfo(np.int64).max  # its low 32 bits read as -1
-_EARLY_EXIT_DISTANCE = 0.15  # metres; within it, a point takes its own pixel without a search
+EMPTY_KEY = np.iinfo(np.int64).max  # of a z-buffer; its low 32 bits read as -1
+BIN_BITS = 12  # a packed direction is a column, then an elevation bin in these bits
+OWN_PIXEL_DISTANCE = 0.15  # metres; within it, a point takes its own pixel without a search
+_MAX_ROW_GAP = 8  # from a row to that of the next beam
 
 
 class ImageGrid(NamedTuple):
@@ -19,176 +20,221 @@ class ImageGrid(NamedTuple):
 
     height: int
     width: int
-    rows: np.ndarray  # (ELEVATION_BIN_COUNT,) the row of each elevation bin
+    rows: np.ndarray  # (ELEVATION_BIN_COUNT,) int32, the row of each elevation bin
 
-    def find_pixels(self, spherical: Spherical) -> np.ndarray:
-        """Return each point's flat pixel index; -1 for an invalid point."""
-        pixels = np.empty(len(spherical.range), np.int32)
-        _compute_pixels(*spherical, self.width, self.rows, pixels)
-        return pixels
+    def project_points(
+        self, points: np.ndarray, matrix: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return `points` (N, 4) after the 4x4 `matrix`, their ranges, and their flat pixels.
+
+        An invalid point has the range 0 and the pixel -1.
+        """
+        moved, ranges = np.empty((len(points), 4), f32), np.empty(len(points), f32)
+        pixels, entries = np.empty(len(points), np.int32), flatten_matrix(matrix)
+        _project_points(
+            points.ravel(), entries, self.width, self.rows, moved.ravel(), ranges, pixels
+        )
+        return moved, ranges, pixels
 
 
-@dataclass(frozen=True)
-class RangeImage:
-    """The nearest point in each pixel, in the ray frame. Arrays are flat, in row-major order."""
+class RangeImage(NamedTuple):
+    """The nearest point in each of P pixels, in the ray frame. Arrays are in row-major order."""
 
     grid: ImageGrid
-    source: np.ndarray  # (H*W,) index of that point in the scan; -1 where empty
-    range: np.ndarray  # (H*W,) 0 where empty
-    points: np.ndarray  # (H*W, 4) x y z intensity
-
-    @cached_property
-    def search_points(self) -> np.ndarray:
-        """(H*W*4,) `points`, flattened, with an infinite x in empty pixels."""
-        points = self.points.copy()
-        points[:, 0][(self.range == 0).nonzero()[0]] = np.inf
-        return points.reshape(-1)
+    source: np.ndarray  # (P,) int32 index of that point in the scan; -1 where empty
+    range: np.ndarray  # (P,) 0 where empty
+    points: np.ndarray  # (P, 4) x y z intensity; zeros where empty
+    search_points: np.ndarray  # (4 * P,) `points`, with an infinite x where empty
+    beam_steps: np.ndarray  # (H, 2) int32 pixels to the used row above and below; 0 for none
 
     def find_nearest_pixels(
-        self,
-        points: np.ndarray,
-        pixels: np.ndarray,
-        max_distance: float = math.inf,
-        slope: float = 0.0,
+        self, points: np.ndarray, pixels: np.ndarray, tolerance: tuple[float, float] | None = None
     ) -> np.ndarray:
-        """Return, of the 3x3 pixels around each point's own, the one whose point is nearest in 3D.
+        """Return `search_window` of each of `points` (N, 4), around its own of `pixels`.
 
-        This keeps a wall from taking the label of a pole in front of it. The result is -1
-        where none is within `max_distance` metres plus `slope` times the range.
+        `tolerance` is metres, and metres for each metre of range. Within it a point keeps its own
+        pixel, and beyond it the result is -1.
         """
-        values, pixel_values = points.reshape(-1), self.search_points
-        nearest, is_distant = pixels.copy(), np.empty(len(pixels), np.bool_)
-        _mask_distant_points(values, pixel_values, pixels, is_distant)
-        indices, width = is_distant.nonzero()[0], self.grid.width
-        _search_neighbourhoods(values, pixel_values, indices, width, max_distance, slope, nearest)
+        nearest, indices = pixels.copy(), np.empty(len(pixels) + 1, np.uint32)
+        limits = (*tolerance, True) if tolerance else (OWN_PIXEL_DISTANCE, 0.0, False)
+        window = self.search_points, self.beam_steps, self.grid.width
+        _find_nearest_pixels(points.ravel(), *window, *limits, indices, nearest)
         return nearest
 
 
 def build_range_image(
-    points: np.ndarray,
-    ranges: np.ndarray,
-    pixels: np.ndarray,
-    grid: ImageGrid,
-    low_priority: np.ndarray | None = None,
+    points: np.ndarray, ranges: np.ndarray, pixels: np.ndarray, grid: ImageGrid
 ) -> RangeImage:
-    """Project `points`. Those at the indices `low_priority` only fill otherwise empty pixels."""
-    sort_ranges = ranges
-    if low_priority is not None and len(low_priority):
-        sort_ranges = ranges.copy()
-        sort_ranges[low_priority] += MAX_RANGE
-    source = find_nearest_point_per_pixel(points, sort_ranges, pixels, grid.height * grid.width)
-    image = RangeImage(
-        grid, source, np.empty(len(source), np.float32), np.empty((len(source), 4), np.float32)
-    )
-    _gather_points(points.reshape(-1), ranges, source, image.range, image.points.reshape(-1))
-    return image
+    """Z-buffer `points` (N, 4), whose `pixels` are -1 if they are invalid."""
+    keys, indices = create_z_buffers(grid), np.arange(len(pixels), dtype=np.uint32)
+    insert_points(points.ravel(), indices, ranges, pixels, keys[0])
+    return read_z_buffers(points, keys, grid)
 
 
-def find_nearest_point_per_pixel(
-    points: np.ndarray, ranges: np.ndarray, pixels: np.ndarray, size: int
-) -> np.ndarray:
-    """Return the index of each of `size` pixels' nearest point, or -1."""
-    keys = np.full(size + 1, _NO_POINT)
-    _minimise_keys(points, ranges.view(np.uint32), pixels, keys)
-    return keys[1:].astype(np.int32)
+def create_z_buffers(grid: ImageGrid) -> np.ndarray:
+    """Return one z-buffer for each of two threads. Slot 0 takes the invalid points."""
+    return np.full((2, grid.height * grid.width + 1), EMPTY_KEY)
 
 
-@kernel
-def _compute_pixels(
-    ranges: np.ndarray,
-    azimuths: np.ndarray,
-    elevations: np.ndarray,
-    width: int,
-    rows: np.ndarray,
-    pixels: np.ndarray,
-) -> None:
-    columns_per_radian = f32(width / (2 * math.pi))
-    for i in range(len(ranges)):  # without the lookup in `rows`, this loop vectorises
-        column = min(max((f32(math.pi) - azimuths[i]) * columns_per_radian, f32(0)), f32(width - 1))
-        packed = np.int32(column) << 12 | np.int32(get_elevation_bin(elevations[i]))
-        pixels[i] = packed if ranges[i] > 0 else -1 << 12
-    for i in range(len(ranges)):
-        pixel = rows[np.uint32(pixels[i] & 0xFFF)] * width + (pixels[i] >> 12)
-        pixels[i] = pixel | pixels[i] >> 31
-
-
-@kernel
-def _minimise_keys(
-    points: np.ndarray, range_bits: np.ndarray, pixels: np.ndarray, keys: np.ndarray
-) -> None:
-    """Positive floats sort as their bits do, so one minimum finds both range and point index."""
-    for i in range(len(pixels)):
-        slot = np.uint32(pixels[i] + 1)
-        key, stored = np.int64(range_bits[i]) << 32 | i, keys[slot]
-        keys[slot] = min(key, stored)
-        is_tie = np.uint32(stored >> 32) == range_bits[i]
-        if is_tie and slot and points[i, 0] < points[np.uint32(stored), 0]:
-            keys[slot] = key  # break ties by x, so that the point order does not matter
-
-
-@kernel
-def _gather_points(
-    values: np.ndarray,
-    ranges: np.ndarray,
-    source: np.ndarray,
-    pixel_ranges: np.ndarray,
-    pixel_values: np.ndarray,
-) -> None:
-    for pixel in range(len(source)):
-        x = y = z = intensity = distance = f32(0)
-        if source[pixel] >= 0:
-            i = np.int64(np.uint32(source[pixel]))
-            x, y, z = values[4 * i], values[4 * i + 1], values[4 * i + 2]
-            intensity, distance = values[4 * i + 3], ranges[i]
-        pixel_values[4 * pixel], pixel_values[4 * pixel + 1] = x, y
-        pixel_values[4 * pixel + 2], pixel_ranges[pixel] = z, distance
-        pixel_values[4 * pixel + 3] = intensity if abs(intensity) < f32(np.inf) else f32(0)
+def read_z_buffers(points: np.ndarray, keys: np.ndarray, grid: ImageGrid) -> RangeImage:
+    """Merge the z-buffers `keys` of `points` (N, 4)."""
+    size = grid.height * grid.width
+    source, ranges = np.empty(size, np.int32), np.empty(size, f32)
+    values, steps = np.empty((2, 4 * size), f32), np.zeros((grid.height, 2), np.int32)
+    _gather_points(points.ravel(), keys[0], keys[1], source, ranges, values[0], values[1], steps)
+    return RangeImage(grid, source, ranges, values[0].reshape(-1, 4), values[1], steps)
 
 
 @inner_kernel
-def compute_squared_distance(values: np.ndarray, row: Any, x: float, y: float, z: float) -> float:
+def pack_directions(values: np.ndarray, width: int, ranges: np.ndarray, packed: np.ndarray) -> None:
+    """Fill `ranges` and `packed` for the flattened points `values`; 0 and -1 if invalid."""
+    columns_per_radian = f32(width / (2 * math.pi))
+    for i in range(len(ranges)):  # without a table lookup, this loop vectorises
+        distance, azimuth, elevation = compute_spherical(*load_point(values, i))
+        column = min(max((f32(math.pi) - azimuth) * columns_per_radian, f32(0)), f32(width - 1))
+        direction = np.int32(column) << BIN_BITS | np.int32(get_elevation_bin(elevation))
+        ranges[i], packed[i] = distance, direction if distance > 0 else -1 << BIN_BITS
+
+
+@inner_kernel
+def unpack_pixel(direction: np.int32, width: int, rows: np.ndarray) -> np.int32:
+    pixel = rows[np.uint32(direction & (1 << BIN_BITS) - 1)] * width + (direction >> BIN_BITS)
+    return np.int32(pixel | direction >> 31)
+
+
+@inner_kernel
+def merge_key(values: np.ndarray, keys: np.ndarray, slot: np.uint32, key: np.int64) -> None:
+    """Keep the nearer point. Equal ranges are decided by x, so that the order does not matter."""
+    stored = keys[slot]
+    keys[slot] = min(key, stored)
+    if stored >> 32 == key >> 32 and slot and key != EMPTY_KEY:
+        is_first = values[4 * np.uint32(key)] < values[4 * np.uint32(stored)]
+        keys[slot] = key if is_first else stored
+
+
+@inner_kernel
+def pack_key(distance: np.float32, index: Any) -> np.int64:
+    """Positive floats sort as their bits do, so one minimum finds both range and point index."""
+    return np.int64(f32(distance).view(np.uint32)) << 32 | np.int64(index)
+
+
+@inner_kernel
+def compute_squared_distance(values: np.ndarray, row: Any, x: Any, y: Any, z: Any) -> Any:
     """`values` is points (N, 4), flattened."""
     start = 4 * np.int64(np.uint32(row))  # never negative, which removes numba's index wraparound
     dx, dy, dz = values[start] - x, values[start + 1] - y, values[start + 2] - z
     return dx * dx + dy * dy + dz * dz
 
 
-@kernel
-def _mask_distant_points(
-    values: np.ndarray, pixel_values: np.ndarray, pixels: np.ndarray, is_distant: np.ndarray
-) -> None:
-    """A separate pass, since a branch on whether a point needs the search is unpredictable."""
-    for i in range(len(pixels)):
-        x, y, z = values[4 * i], values[4 * i + 1], values[4 * i + 2]
-        squared = compute_squared_distance(pixel_values, max(pixels[i], 0), x, y, z)
-        is_distant[i] = (pixels[i] >= 0) & (squared >= f32(_EARLY_EXIT_DISTANCE**2))
+@inner_kernel
+def search_window(
+    search_points: np.ndarray, beam_steps: np.ndarray, width: int, own: Any, x: Any, y: Any, z: Any
+) -> tuple[np.uint32, np.float32]:
+    """Return the nearest in 3D of 3 columns by 3 beams around `own`, and its squared distance.
+
+    This keeps a wall from taking the label of a pole in front of it.
+    """
+    row = np.uint32(own) // np.uint32(width)
+    column = np.int64(own) - np.int64(row) * width
+    left, right = -1 if column > 0 else width - 1, 1 if column < width - 1 else 1 - width
+    best = np.int64(EMPTY_KEY)
+    for step in range(3):
+        centre = np.int64(own) + (beam_steps[row, step & 1] if step else 0)
+        for side in range(3):
+            pixel = centre + (side == 0) * left + (side == 2) * right
+            squared = compute_squared_distance(search_points, pixel, x, y, z)
+            best = min(best, pack_key(f32(squared), pixel))
+    return np.uint32(best), np.uint32(best >> 32).view(np.float32)
 
 
 @kernel
-def _search_neighbourhoods(
+def insert_points(
     values: np.ndarray,
-    pixel_values: np.ndarray,
     indices: np.ndarray,
+    ranges: np.ndarray,
+    pixels: np.ndarray,
+    keys: np.ndarray,
+) -> None:
+    """Add the points at `indices`, which `ranges` and `pixels` describe, to the z-buffer `keys`."""
+    for i in range(len(indices)):
+        merge_key(values, keys, np.uint32(pixels[i] + 1), pack_key(ranges[i], indices[i]))
+
+
+@kernel
+def _project_points(
+    values: np.ndarray,
+    entries: np.ndarray,
+    width: int,
+    rows: np.ndarray,
+    moved: np.ndarray,
+    ranges: np.ndarray,
+    pixels: np.ndarray,
+) -> None:
+    apply_matrix(values, entries, True, moved)
+    pack_directions(moved, width, ranges, pixels)
+    for i in range(len(pixels)):
+        pixels[i] = unpack_pixel(pixels[i], width, rows)
+
+
+@kernel
+def _gather_points(
+    values: np.ndarray,
+    keys: np.ndarray,
+    other_keys: np.ndarray,
+    source: np.ndarray,
+    ranges: np.ndarray,
+    pixel_values: np.ndarray,
+    search_values: np.ndarray,
+    beam_steps: np.ndarray,
+) -> None:
+    width, last_row = len(source) // len(beam_steps), -_MAX_ROW_GAP - 1
+    for row in range(len(beam_steps)):
+        is_used = False
+        for pixel in range(row * width, (row + 1) * width):
+            slot, start = np.uint32(pixel + 1), 4 * np.int64(np.uint32(pixel))
+            merge_key(values, keys, slot, other_keys[slot])
+            x = y = z = intensity = distance = f32(0)
+            if keys[slot] != EMPTY_KEY:
+                i, is_used = 4 * np.int64(np.uint32(keys[slot])), True
+                x, y, z, intensity = values[i], values[i + 1], values[i + 2], values[i + 3]
+                distance = np.uint32(keys[slot] >> 32).view(np.float32)
+            source[np.uint32(pixel)], ranges[np.uint32(pixel)] = np.int32(keys[slot]), distance
+            pixel_values[start], search_values[start] = x, x if distance else f32(np.inf)
+            pixel_values[start + 1] = search_values[start + 1] = y
+            pixel_values[start + 2] = search_values[start + 2] = z
+            pixel_values[start + 3] = intensity if abs(intensity) < f32(np.inf) else f32(0)
+        if row - last_row <= _MAX_ROW_GAP:
+            beam_steps[row, 0] = (last_row - row) * width
+        if is_used:
+            for above in range(max(last_row, row - _MAX_ROW_GAP, 0), row):
+                beam_steps[above, 1] = (row - above) * width
+            last_row = row
+
+
+@kernel
+def _find_nearest_pixels(
+    values: np.ndarray,
+    search_points: np.ndarray,
+    beam_steps: np.ndarray,
     width: int,
     max_distance: float,
     slope: float,
+    is_limited: bool,
+    indices: np.ndarray,
     pixels: np.ndarray,
 ) -> None:
-    """Replace `pixels` at `indices` by their nearest neighbours."""
-    size = len(pixel_values) // 4
-    for index in range(len(indices)):
-        i = np.int64(np.uint32(indices[index]))
-        x, y, z, own = values[4 * i], values[4 * i + 1], values[4 * i + 2], np.int64(pixels[i])
-        column = np.uint32(own) % np.uint32(width)
-        left, right = -1 if column > 0 else width - 1, 1 if column < width - 1 else 1 - width
-        best = np.int64(_NO_POINT)
-        for step in range(-1, 2):
-            centre = own + step * width
-            centre = centre if np.uint64(centre) < np.uint64(size) else own
-            for side in range(3):
-                neighbour = centre + (side == 0) * left + (side == 2) * right
-                squared = compute_squared_distance(pixel_values, neighbour, x, y, z)
-                best = min(best, np.int64(f32(squared).view(np.uint32)) << 32 | neighbour)
-        limit = f32(max_distance) + f32(slope) * math.sqrt(x * x + y * y + z * z)
-        is_near = np.uint32(best >> 32).view(np.float32) < limit * limit
-        pixels[i] = best & 0xFFFFFFFF if is_near else -1
+    count = 0
+    for i in range(len(pixels)):  # a separate pass, since a branch on this is unpredictable
+        x, y, z = values[4 * i], values[4 * i + 1], values[4 * i + 2]
+        squared = compute_squared_distance(search_points, max(pixels[i], 0), x, y, z)
+        indices[np.uint64(count)] = i
+        limit = f32(max_distance) + f32(slope) * np.sqrt(x * x + y * y + z * z)
+        count += (pixels[i] >= 0) & (squared >= limit * limit)
+    for index in indices[:count]:
+        start = 4 * np.int64(index)
+        x, y, z = values[start], values[start + 1], values[start + 2]
+        pixel, squared = search_window(search_points, beam_steps, width, pixels[index], x, y, z)
+        limit = f32(max_distance) + f32(slope) * np.sqrt(x * x + y * y + z * z)
+        pixels[index] = (
+            np.int32(pixel) if squared < limit * limit or not is_limited else np.int32(-1)
+        )

@@ -1,7 +1,7 @@
 """Range, azimuth and elevation of points."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,15 +59,22 @@ def _atan2(y: np.float32, x: np.float32) -> np.float32:
     return -angle if y < 0 else angle
 
 
+@inner_kernel
+def compute_spherical(x: Any, y: Any, z: Any) -> tuple[np.float32, np.float32, np.float32]:
+    """Return the range, the azimuth and the elevation; zeros for an invalid point."""
+    distance = np.sqrt(x * x + y * y + z * z)
+    azimuth, elevation = _atan2(y, x), _atan2(z, np.sqrt(x * x + y * y))
+    valid = (distance > f32(MIN_RANGE)) & (distance < f32(MAX_RANGE))
+    return (
+        distance if valid else f32(0),
+        azimuth if valid else f32(0),
+        elevation if valid else f32(0),
+    )
+
+
 @kernel
 def _convert_to_spherical(
     values: np.ndarray, ranges: np.ndarray, azimuths: np.ndarray, elevations: np.ndarray
 ) -> None:
     for i in range(len(ranges)):
-        x, y, z = load_point(values, i)
-        distance = np.sqrt(x * x + y * y + z * z)
-        azimuth, elevation = _atan2(y, x), _atan2(z, np.sqrt(x * x + y * y))
-        valid = (distance > f32(MIN_RANGE)) & (distance < f32(MAX_RANGE))
-        ranges[i] = distance if valid else f32(0)
-        azimuths[i] = azimuth if valid else f32(0)
-        elevations[i] = elevation if valid else f32(0)
+        ranges[i], azimuths[i], elevations[i] = compute_spherical(*load_point(values, i))

@@ -1,8 +1,10 @@
 """Affine transforms of point clouds."""
 
+import math
+
 import numpy as np
 
-from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 
 def transform_points(
@@ -13,9 +15,13 @@ def transform_points(
     With `keep_zeros`, points at (0, 0, 0), which drivers write for missing returns, stay there.
     """
     transformed = np.empty((len(points), 4), np.float32)
-    entries = matrix.astype(np.float32).reshape(-1)
-    _apply_matrix(points.reshape(-1), entries, keep_zeros, transformed.reshape(-1))
+    _transform_points(points.ravel(), flatten_matrix(matrix), keep_zeros, transformed.ravel())
     return transformed
+
+
+def flatten_matrix(matrix: np.ndarray) -> np.ndarray:
+    """Return the 4x4 `matrix` as kernels take it."""
+    return matrix.astype(np.float32).ravel()
 
 
 def build_translation(translation: np.ndarray) -> np.ndarray:
@@ -30,19 +36,27 @@ def build_levelling_transform(up: np.ndarray, origin: np.ndarray) -> np.ndarray:
 
     It keeps the heading of the x axis, unless that axis is nearly vertical.
     """
-    left = np.cross(up, [1, 0, 0] if abs(up[0]) < 0.95 else [0, 0, -np.sign(up[0])])
-    left /= np.linalg.norm(left)
+    x, y, z = up.tolist()
+    a, b, c = (0.0, z, -y) if abs(x) < 0.95 else (-math.copysign(1, x) * y, abs(x), 0.0)
+    a, b, c = (value / math.hypot(a, b, c) for value in (a, b, c))
     matrix = np.eye(4)
-    matrix[:3, :3] = np.cross(left, up), left, up
+    matrix[:3, :3] = (b * z - c * y, c * x - a * z, a * y - b * x), (a, b, c), (x, y, z)
     matrix[:3, 3] = -matrix[:3, :3] @ origin
     return matrix
 
 
 @kernel
-def _apply_matrix(
+def _transform_points(
     values: np.ndarray, m: np.ndarray, keep_zeros: bool, transformed: np.ndarray
 ) -> None:
-    # Not a matrix product: BLAS would start threads that compete with the engine's.
+    apply_matrix(values, m, keep_zeros, transformed)
+
+
+@inner_kernel
+def apply_matrix(
+    values: np.ndarray, m: np.ndarray, keep_zeros: bool, transformed: np.ndarray
+) -> None:
+    """As `transform_points`. A matrix product would start BLAS threads beside the engine's."""
     xx, xy, xz, xw, yx, yy, yz, yw = m[0], m[1], m[2], m[3], m[4], m[5], m[6], m[7]
     zx, zy, zz, zw = m[8], m[9], m[10], m[11]
     for i in range(len(values) // 4):

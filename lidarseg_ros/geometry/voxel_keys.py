@@ -1,16 +1,33 @@
 """Integer keys of voxels, and voxel downsampling."""
 
+from typing import Any
+
 import numpy as np
 
-AXIS_BITS = 18
-_ORIGIN = 1 << AXIS_BITS - 1
+from lidarseg_ros.runtime.jit import inner_kernel
+
+AXIS_BITS = 21
+MAX_CELL = 1 << AXIS_BITS - 1  # keys are distinct, and ordered, within this many cells of any one
 _MIN_VOXEL_SIZE = 0.03  # metres
 
 
-def pack_voxel_keys(cells: np.ndarray) -> np.ndarray:
-    """Return an int64 key for each row of `cells` (N, 3), whole numbers within 2^17 of zero."""
-    x, y, z = (cells.astype(np.int64) + _ORIGIN).T
-    return x << 2 * AXIS_BITS | y << AXIS_BITS | z
+@inner_kernel
+def pack_voxel_key(x: Any, y: Any, z: Any, axis_bits: int) -> Any:
+    """Return the key of an int64 cell. It is linear: a neighbour's key has a constant offset."""
+    return (x << 2 * axis_bits) + (y << axis_bits) + z
+
+
+def pack_voxel_keys(cells: np.ndarray, axis_bits: int = AXIS_BITS) -> np.ndarray:
+    """Return an int64 key for each row of `cells` (N, 3), which are whole numbers."""
+    x, y, z = cells.astype(np.int64).T
+    return np.asarray(pack_voxel_key(x, y, z, axis_bits))
+
+
+def unpack_voxel_keys(keys: np.ndarray, near_cell: np.ndarray) -> np.ndarray:
+    """Return the (N, 3) cells of `keys`, which are within `MAX_CELL` of `near_cell` (3,)."""
+    corner = near_cell.astype(np.int64) - MAX_CELL
+    offsets = keys - pack_voxel_keys(corner[None])
+    return (offsets[:, None] >> np.array([2, 1, 0]) * AXIS_BITS & 2 * MAX_CELL - 1) + corner
 
 
 def compute_voxel_keys(xyz: np.ndarray, voxel_size: float) -> np.ndarray:

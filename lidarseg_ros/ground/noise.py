@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lidarseg_ros.ground.categories import NOISE, PAVED, SOLID
-from lidarseg_ros.ground.levelling import ImageLayout
-from lidarseg_ros.runtime.jit import inline_kernel, inner_kernel, kernel
+from lidarseg_ros.ground.layout import ImageLayout
+from lidarseg_ros.model.class_table import NOISE, PAVED, SOLID
+from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 _MAX_NOISE_DISTANCE = 30.0  # a particle beyond it returns too little light
 _WINDOW_COLUMNS = 2  # to each side; a wider window links the flakes of dense snow
@@ -20,32 +20,23 @@ _FRINGE = 2.0  # tolerances around a solid thing within which no point is noise
 _MIN_SOLID_PIXELS, _MIN_SOLID_HEIGHT, _MIN_SOLID_WIDTH = 3, 0.25, 0.6
 
 
-def find_solid_points(
-    xyz: np.ndarray,
-    pixels: np.ndarray,
-    pixel_xyz: np.ndarray,
-    categories: np.ndarray,
-    layout: ImageLayout,
+def find_solid_pixels(
+    pixels: np.ndarray, xyz: np.ndarray, categories: np.ndarray, layout: ImageLayout
 ) -> np.ndarray:
-    """Return which of the levelled noise points `xyz` (3, K), in `pixels`, are on a solid thing.
-
-    `pixel_xyz` (3, H*W) and `categories` (H*W,) describe the range image.
-    """
-    x, y = pixel_xyz[0], pixel_xyz[1]
+    """Return which of the noise `pixels` are on a solid thing. `xyz` (3, P) is levelled."""
+    x, y = xyz[0], xyz[1]
     distances, is_solid_pixel = np.sqrt(x * x + y * y), np.zeros(len(categories), bool)
     is_pending, members = (categories == NOISE) | (categories == SOLID), np.empty(len(x), np.int64)
     links = np.empty((2 * layout.search_rows + 1) * (2 * _WINDOW_COLUMNS + 1), np.int64)
-    _find_solid_pixels(
-        pixel_xyz, distances, categories, layout, is_pending, members, links, is_solid_pixel
-    )
+    _fill_surfaces(xyz, distances, categories, layout, is_pending, members, links, is_solid_pixel)
     np.putmask(distances, ~is_solid_pixel, np.inf)
     is_solid = np.empty(len(pixels), bool)
-    _mark_solid_points(xyz, pixels, distances, layout, links, is_solid)
+    _mark_solid_pixels(xyz, pixels, distances, layout, links, is_solid)
     return is_solid
 
 
 @kernel
-def _mark_solid_points(
+def _mark_solid_pixels(
     xyz: np.ndarray,
     pixels: np.ndarray,
     solid_distances: np.ndarray,
@@ -54,7 +45,7 @@ def _mark_solid_points(
     is_solid: np.ndarray,
 ) -> None:
     for i in range(len(pixels)):
-        pixel, distance = np.int64(pixels[i]), np.hypot(xyz[0, i], xyz[1, i])
+        pixel, distance = np.int64(pixels[i]), np.hypot(xyz[0, pixels[i]], xyz[1, pixels[i]])
         tolerance = _compute_tolerance(distance)
         is_solid[i] = (
             distance > _MAX_NOISE_DISTANCE
@@ -63,7 +54,7 @@ def _mark_solid_points(
         )
 
 
-@inline_kernel
+@inner_kernel
 def _compute_tolerance(distance: float) -> float:
     return _LINK_TOLERANCE + _LINK_TOLERANCE_SLOPE * distance
 
@@ -90,7 +81,7 @@ def _find_links(
 
 
 @kernel
-def _find_solid_pixels(
+def _fill_surfaces(
     xyz: np.ndarray,
     distances: np.ndarray,
     categories: np.ndarray,
@@ -108,20 +99,20 @@ def _find_solid_pixels(
         if categories[seed] != NOISE or not is_pending[seed]:
             continue
         members[0], is_pending[seed] = seed, False
-        count, index, is_proven = 1, 0, False
+        count, index, is_surface = 1, 0, False
         bottom, top, length = xyz[2, seed], xyz[2, seed], 0.0
-        while index < count and not is_proven:
+        while index < count and not is_surface:
             pixel, index = members[index], index + 1
             bottom, top = min(bottom, xyz[2, pixel]), max(top, xyz[2, pixel])
             offset = np.hypot(xyz[0, pixel] - xyz[0, seed], xyz[1, pixel] - xyz[1, seed])
             length = max(length, offset)
             distance, tolerance = distances[pixel], _compute_tolerance(distances[pixel])
             for other in links[: _find_links(pixel, distance, tolerance, distances, layout, links)]:
-                is_proven |= bool(is_solid[other] or categories[other] >= PAVED)
+                is_surface |= bool(is_solid[other] or categories[other] >= PAVED)
                 if is_pending[other]:
                     members[count], is_pending[other] = other, False
                     count += 1
             is_large = top - bottom > _MIN_SOLID_HEIGHT or length > _MIN_SOLID_WIDTH
-            is_proven |= (is_large and count >= _MIN_SOLID_PIXELS) or count >= _MAX_NOISE_PIXELS
+            is_surface |= (is_large and count >= _MIN_SOLID_PIXELS) or count >= _MAX_NOISE_PIXELS
         for pixel in members[:count]:
-            is_solid[pixel] = is_proven
+            is_solid[pixel] = is_surface

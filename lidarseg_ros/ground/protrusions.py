@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.ground.categories import INVALID, PAVED, VEGETATED
-from lidarseg_ros.ground.levelling import ImageLayout
+from lidarseg_ros.ground.layout import ImageLayout
+from lidarseg_ros.model.class_table import INVALID, PAVED, VEGETATED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 _MIN_RISE, _MAX_RISE = 0.05, 1.2  # between adjacent pixels, at the start of a run

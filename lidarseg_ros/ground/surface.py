@@ -1,19 +1,17 @@
 """The local ground surface: levels on a polar grid, relative to the scan's ground plane."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.ground.categories import PAVED, SOLID, VEGETATED
-from lidarseg_ros.ground.levelling import get_coefficients, level_point
-from lidarseg_ros.runtime import simd
-from lidarseg_ros.runtime.jit import inline_kernel, inner_kernel, kernel
+from lidarseg_ros.geometry.spherical import f32, load_point
+from lidarseg_ros.model.class_table import PAVED, SOLID, VEGETATED
+from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 _RINGS, _SECTORS = 64, 128
 _SECTOR_ANGLE = 2 * math.pi / _SECTORS  # radians, on average
 _OVERLAP = _SECTORS // 8  # sectors that interpolation reaches across the seam
-_BLOCK_SIZE = 512  # points whose temporaries fit in the cache
 _HALF_RADIUS = 16.0  # metres that half of the rings cover; they are 0.25 deep at the centre
 _RADII = (_HALF_RADIUS * np.arange(_RINGS) / (_RINGS - np.arange(_RINGS))).astype(f32)
 _ANGLES = (np.arange(_SECTORS + 2 * _OVERLAP) * _SECTOR_ANGLE).astype(f32)
@@ -30,7 +28,7 @@ _CELL_DEFAULTS = np.array([0, -np.inf, _MAX_PAVED_SLOPE, np.inf, 0, -np.inf], f3
 _SECTOR_DEFAULTS = np.array([0, -np.inf, -np.inf, -np.inf, _MAX_HIDDEN_SLOPE], f32)[:, None]
 
 
-@inline_kernel
+@inner_kernel
 def _get_grid_position(x: np.float32, y: np.float32) -> tuple[np.float32, np.float32]:
     """Return the fractional ring and sector; both within the grid, for NaN too."""
     radius = np.sqrt(x * x + y * y)
@@ -43,39 +41,39 @@ def _get_grid_position(x: np.float32, y: np.float32) -> tuple[np.float32, np.flo
     )
 
 
-def _find_cells(xyz: np.ndarray) -> np.ndarray:
-    cells = np.empty(xyz.shape[1], np.uint32)
-    _compute_cells(xyz, cells)
-    return cells
+def build_level_surface() -> np.ndarray:
+    """Return a surface at z = 0: (2, cells) levels, and the highest of the 3x3 around each."""
+    return np.zeros((2, _RINGS * _SECTORS), f32)
 
 
-@kernel
-def _compute_cells(xyz: np.ndarray, cells: np.ndarray) -> None:
-    for i in range(len(cells)):
-        ring, sector = _get_grid_position(xyz[0, i], xyz[1, i])
-        cells[i] = np.int32(ring + f32(0.5)) * _SECTORS + np.int32(sector + f32(0.5)) % _SECTORS
-
-
-def fit_surface(xyz: np.ndarray, categories: np.ndarray, sensor_height: float) -> np.ndarray:
-    """Return the z of each grid cell, fitted to those levelled points `xyz` that are ground.
-
-    The result has one more column than there are sectors, which repeats the first.
-    """
-    cells = _CELL_DEFAULTS.repeat(_RINGS * _SECTORS, axis=1)
-    _measure_cells(_find_cells(xyz), xyz[2], categories, *cells)
+def fit_surface(
+    xyz: np.ndarray, categories: np.ndarray, sensor_height: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the surface under the ground among the levelled points `xyz`, and their flat cells."""
+    cells, indices = (
+        _CELL_DEFAULTS.repeat(_RINGS * _SECTORS, axis=1),
+        np.empty(xyz.shape[1], np.uint32),
+    )
+    _measure_cells(xyz, categories, indices, *cells)
     levels, tops, slopes = cells[:3].reshape(3, _RINGS, _SECTORS)
     levels[0] = 0
     state = _SECTOR_DEFAULTS.repeat(_SECTORS, axis=1)
     _reject_implausible_cells(levels, tops, slopes, f32(sensor_height), *state)
-    levels = _fill_empty_cells(levels)
-    return np.concatenate([levels, levels[:, :1]], axis=1)
+    surface = build_level_surface()
+    levels, highest = surface.reshape(2, _RINGS, _SECTORS)
+    levels[:] = _fill_empty_cells(cells[0].reshape(_RINGS, _SECTORS))
+    wrapped = np.concatenate([levels[:, -1:], levels, levels[:, :1]], axis=1)
+    highest[:] = rows = np.maximum(np.maximum(wrapped[:, :-2], levels), wrapped[:, 2:])
+    np.maximum(highest[1:], rows[:-1], out=highest[1:])
+    np.maximum(highest[:-1], rows[1:], out=highest[:-1])
+    return surface, indices
 
 
 @kernel
 def _measure_cells(
-    cells: np.ndarray,
-    z: np.ndarray,
+    xyz: np.ndarray,
     categories: np.ndarray,
+    cells: np.ndarray,
     levels: np.ndarray,
     tops: np.ndarray,
     slopes: np.ndarray,
@@ -87,6 +85,10 @@ def _measure_cells(
 
     The highest z of a cell with only solid points is NaN; that of an empty cell is -infinity.
     """
+    z = xyz[2]
+    for i in range(len(cells)):
+        ring, sector = _get_grid_position(xyz[0, i], xyz[1, i])
+        cells[i] = np.int32(ring + f32(0.5)) * _SECTORS + np.int32(sector + f32(0.5)) % _SECTORS
     for i in range(len(cells)):
         cell = cells[i]
         if categories[i] >= PAVED:
@@ -197,70 +199,54 @@ def _sum_nearest_levels(
             row_weights[k] += weight
 
 
-def pair_rings(levels: np.ndarray) -> np.ndarray:
-    """Return each level beside that of the next ring, so that a cell's 4 corners are contiguous."""
-    pairs = np.zeros((*levels.shape, 2), f32)
-    pairs[..., 0], pairs[:-1, :, 1] = levels, levels[1:]
-    return pairs
-
-
+@inner_kernel
 def measure_heights(
-    points: np.ndarray, transform: np.ndarray, pairs: np.ndarray, heights: np.ndarray
-) -> None:
-    """Fill `heights` (N,) of `points` (N, 4) above the bilinearly interpolated `pair_rings`."""
-    offsets, (radial, angular, z) = (
-        np.zeros(_BLOCK_SIZE, np.uint32),
-        np.zeros((3, _BLOCK_SIZE), f32),
-    )
-    _interpolate_heights(points.reshape(-1), transform, pairs, offsets, radial, angular, z, heights)
-
-
-@kernel
-def _interpolate_heights(
     values: np.ndarray,
-    transform: np.ndarray,
-    pairs: np.ndarray,
-    offsets: np.ndarray,
-    radial: np.ndarray,
-    angular: np.ndarray,
-    z: np.ndarray,
+    m: np.ndarray,
+    surface: np.ndarray,
+    scratch: np.ndarray,
+    cells: np.ndarray,
     heights: np.ndarray,
 ) -> None:
-    coefficients = get_coefficients(transform)
-    for start in range(0, len(heights), _BLOCK_SIZE):
-        block, block_values = heights[start : start + _BLOCK_SIZE], values[4 * start :]
-        _locate_block(block_values, coefficients, offsets[: len(block)], radial, angular, z)
-        for i in range(0, len(block), simd.LANE_COUNT):
-            corners, fraction = simd.load_transposed(pairs, 0, offsets, i), simd.load(angular, i)
-            inner = corners[0] + (corners[2] - corners[0]) * fraction
-            outer = corners[1] + (corners[3] - corners[1]) * fraction
-            simd.store(z, i, simd.load(z, i) - inner - (outer - inner) * simd.load(radial, i))
-        for i in range(len(block)):
-            block[i] = z[i]
+    """Fill `heights` of the flattened ray-frame points `values` above the bilinear `surface`.
+
+    `m` is `level_from_rays`. `scratch` (3, N) receives the levelled z, and with `cells` the position
+    in the grid.
+    """
+    z, radial, angular = scratch[0], scratch[1], scratch[2]
+    xx, xy, xz, yx, yy, yz, zx, zy, zz, zw = (
+        m[0],
+        m[1],
+        m[2],
+        m[4],
+        m[5],
+        m[6],
+        m[8],
+        m[9],
+        m[10],
+        m[11],
+    )
+    for i in range(len(heights)):  # a separate loop, so that it vectorises
+        a, b, c = load_point(values, i)
+        u, v = _get_grid_position(xx * a + xy * b + xz * c, yx * a + yy * b + yz * c)
+        cells[i] = np.int32(np.floor(u) * f32(_SECTORS) + np.floor(v))
+        radial[i], angular[i], z[i] = (
+            u - np.floor(u),
+            v - np.floor(v),
+            zx * a + zy * b + zz * c + zw,
+        )
+    levels = surface[0]
+    for i in range(len(heights)):
+        cell = cells[i]
+        beside = np.uint32(cell & ~(_SECTORS - 1) | cell + 1 & _SECTORS - 1)
+        inner = levels[cell] + (levels[beside] - levels[cell]) * angular[i]
+        outer = levels[cell + _SECTORS]
+        outer += (levels[beside + _SECTORS] - outer) * angular[i]
+        heights[i] = z[i] - inner - (outer - inner) * radial[i]
 
 
 @inner_kernel
-def _locate_block(
-    values: np.ndarray,
-    coefficients: tuple[np.float32, ...],
-    offsets: np.ndarray,
-    radial: np.ndarray,
-    angular: np.ndarray,
-    z: np.ndarray,
-) -> None:
-    """Fill the last four arrays with the points' cells, positions within them, and levelled z."""
-    for i in range(len(offsets)):
-        x, y, height = level_point(values, i, coefficients)
-        u, v = _get_grid_position(x, y)
-        offsets[i] = np.int32(np.floor(u) * f32(2 * _SECTORS + 2) + np.floor(v) * f32(2))
-        radial[i], angular[i], z[i] = u - np.floor(u), v - np.floor(v), height
-
-
-def compute_clearances(xyz: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Return the height of levelled points above the highest of the 3x3 cells around them."""
-    wrapped = np.concatenate([levels[:, -2:-1], levels], axis=1)
-    rows = np.maximum(np.maximum(wrapped[:, :-2], wrapped[:, 1:-1]), wrapped[:, 2:])
-    highest = rows.copy()
-    np.maximum(highest[1:], rows[:-1], out=highest[1:])
-    np.maximum(highest[:-1], rows[1:], out=highest[:-1])
-    return xyz[2] - highest.take(_find_cells(xyz))
+def get_highest_level(surface: np.ndarray, scratch: np.ndarray, cells: np.ndarray, i: Any) -> Any:
+    """Return the highest level around point `i` of the last `measure_heights`."""
+    cell = cells[i] + _SECTORS * (scratch[1, i] > 0.5)
+    return surface[1, cell & ~(_SECTORS - 1) | cell + (scratch[2, i] > 0.5) & _SECTORS - 1]

@@ -4,10 +4,10 @@ import numpy as np
 
 from lidarseg_ros.model.metadata import KnnConfig
 from lidarseg_ros.runtime.jit import allocating_kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 
-def vote_pixels(scan: ProjectedScan, classes: np.ndarray, config: KnnConfig) -> np.ndarray:
+def vote_pixels(scan: ScanData, classes: np.ndarray, config: KnnConfig) -> np.ndarray:
     """Return each point's nearest voter for the winning class. `classes` is each pixel's."""
     neighbours, window, sigma, cutoff = (
         config.neighbours,

@@ -1,117 +1,72 @@
-"""The network stage: runs an engine on a preprocessed scan."""
+"""The network stage: runs an engine on a scan, and relates its sites to the pixels and points."""
 
-from concurrent.futures import Executor
+from typing import Protocol
 
 import numpy as np
 
-from lidarseg_ros.inference.decoding import gather_by_column
-from lidarseg_ros.inference.engine import Engine
+from lidarseg_ros.errors import LidarsegError
+from lidarseg_ros.inference.engine import Engine, has_temporal_network
 from lidarseg_ros.inference.knn import vote_pixels
-from lidarseg_ros.inference.scores import ClassScores, compute_distributions
-from lidarseg_ros.model.metadata import INPUT_CHANNELS
 from lidarseg_ros.model.point_input import PointInputSpec
+from lidarseg_ros.odometry.matching import build_motion_image
 from lidarseg_ros.preprocessing.point_sampler import PointSampler
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.scan_data import NO_INDICES, ScanData
 
 
-class Predictor:
-    """Computes the unfused class scores of each scan."""
+class Predictor(Protocol):
+    """Assigns the network's fields of each scan. A discontinuity discards its temporal state."""
 
-    def predict_logits(self, scan: PreprocessedScan) -> ClassScores:
-        raise NotImplementedError
-
-    def reset(self) -> None:
-        """Discard the temporal state."""
+    def predict_logits(self, scan: ScanData) -> None: ...
 
 
-class PixelPredictor(Predictor):
-    """Runs a range-image network on each scan alone. The columns of its scores are pixels."""
+def create_predictor(engine: Engine, temporal: str) -> Predictor:
+    if temporal == "convlstm" and not has_temporal_network(engine):
+        raise LidarsegError("temporal=convlstm: this model has no recurrent units; use bayes")
+    if engine.reads:
+        return PointPredictor(engine, engine.reads)
+    memory = engine.metadata.memory
+    is_requested = temporal == "auto" and memory is not None and memory.used_by_auto
+    return PixelPredictor(engine, is_requested or temporal == "convlstm")
 
-    def __init__(self, engine: Engine, executor: Executor) -> None:
-        self._engine, self._executor = engine, executor
 
-    def predict_logits(self, scan: PreprocessedScan) -> ClassScores:
-        return self._compute_scores(scan, is_mirrored=False)
+class PixelPredictor:
+    """Runs a range-image network, whose sites are the pixels."""
 
-    def _compute_scores(self, scan: PreprocessedScan, is_mirrored: bool) -> ClassScores:
-        metadata = scan.metadata
-        mapping = self._executor.submit(_map_columns, scan, is_mirrored)
-        image = mirror_image(scan.network_input) if is_mirrored else scan.network_input
-        logits = self._run_network(scan, image).reshape(len(metadata.classes), -1)
-        logits = np.ascontiguousarray(logits)
-        scores = ClassScores(logits, *mapping.result(), temperature=metadata.temperature)
+    def __init__(self, engine: Engine, is_recurrent: bool) -> None:
+        self._engine, self._is_recurrent = engine, is_recurrent
+        projection = engine.metadata.projection
+        self._pixels = np.arange(projection.height * projection.width, dtype=np.int32)
+
+    def predict_logits(self, scan: ScanData) -> None:
+        engine, metadata = self._engine, self._engine.metadata
+        if self._is_recurrent:  # without a motion input, the units' state is zeroed
+            logits = engine.predict_recurrent_logits(scan.network_input, build_motion_image(scan))
+        else:
+            logits = engine.predict_pixel_logits(scan.network_input)
+        scan.logits = np.ascontiguousarray(logits).reshape(len(metadata.classes), -1)
+        scan.site_points, scan.site_pixels = scan.image.points, self._pixels
+        scan.pixel_sites = self._pixels | scan.image.source >> 31
         if metadata.knn:
-            classes = compute_distributions(scores).classes
-            pixel_columns = _get_pixel_columns(scan, is_mirrored)
-            pixels = vote_pixels(scan.projected, classes.take(pixel_columns), metadata.knn)
-            scores = scores._replace(point_columns=gather_by_column(pixel_columns, pixels))
-        return scores
-
-    def _run_network(self, scan: PreprocessedScan, image: np.ndarray) -> np.ndarray:
-        return self._engine.predict_pixel_logits(image)
+            classes = scan.logits.argmax(axis=0).astype(np.int32)
+            scan.point_sites = vote_pixels(scan, classes, metadata.knn)
+        else:
+            scan.point_sites = scan.pixels if metadata.is_imported else NO_INDICES
 
 
-class MirroringPredictor(PixelPredictor):
-    """Mirrors every second scan, so that fusion averages less correlated errors.
-
-    The columns of such a scan's scores are the pixels of the mirrored image.
-    """
-
-    _mirrors_next = False
-
-    def predict_logits(self, scan: PreprocessedScan) -> ClassScores:
-        is_mirrored, self._mirrors_next = self._mirrors_next, not self._mirrors_next
-        return self._compute_scores(scan, is_mirrored)
-
-    def reset(self) -> None:
-        self._mirrors_next = False
-
-
-class RecurrentPredictor(PixelPredictor):
-    """Runs the recurrent units too. A discontinuity has no motion input, which zeroes them."""
-
-    def _run_network(self, scan: PreprocessedScan, image: np.ndarray) -> np.ndarray:
-        return self._engine.predict_recurrent_logits(image, scan.motion_input)
-
-
-class PointPredictor(Predictor):
-    """Runs a point network. The columns of its scores are the sampled points."""
+class PointPredictor:
+    """Runs a point network, whose sites are a sample of the points."""
 
     def __init__(self, engine: Engine, spec: PointInputSpec) -> None:
-        self._engine, self._sampler = engine, PointSampler(spec)
+        self._engine, self._sampler = engine, PointSampler(spec, engine.metadata)
 
-    def predict_logits(self, scan: PreprocessedScan) -> ClassScores:
-        rows, point_rows, indices = self._sampler.sample_points(scan)
-        if not len(indices):
-            logits = np.zeros((len(scan.metadata.classes), 1), np.float32)
-            return ClassScores(logits, point_rows, np.array([-1]), is_provisional=True)
-        logits = np.ascontiguousarray(self._engine.predict_point_logits(scan.network_input, rows).T)
-        is_provisional = not self._sampler.has_full_history
-        return ClassScores(logits, point_rows, indices, is_provisional, scan.metadata.temperature)
-
-    def reset(self) -> None:
-        self._sampler.reset()
-
-
-def mirror_image(image: np.ndarray) -> np.ndarray:
-    """Return the network input `image` (6, H, W) mirrored in y."""
-    mirrored = image[..., ::-1].copy()
-    mirrored[INPUT_CHANNELS.index("y")] *= -1
-    return mirrored
-
-
-def _get_pixel_columns(scan: PreprocessedScan, is_mirrored: bool) -> np.ndarray:
-    """Return each pixel's column of the scores. This permutation is its own inverse."""
-    image = scan.projected.image
-    pixels = np.arange(len(image.source), dtype=np.int32).reshape(-1, image.grid.width)
-    return (pixels[:, ::-1] if is_mirrored else pixels).ravel()
-
-
-def _map_columns(scan: PreprocessedScan, is_mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return `point_columns` and `column_points` of `ClassScores`."""
-    source = scan.projected.image.source
-    pixels = scan.projected.pixels if scan.metadata.is_imported else scan.nearest_pixels
-    if not is_mirrored:
-        return pixels, source
-    pixel_columns = _get_pixel_columns(scan, is_mirrored)
-    return gather_by_column(pixel_columns, pixels), gather_by_column(source, pixel_columns)
+    def predict_logits(self, scan: ScanData) -> None:
+        rows, scan.point_sites, indices = self._sampler.sample_points(scan)
+        scan.pixel_sites = np.append(scan.point_sites, np.int32(-1))[scan.image.source]
+        scan.is_provisional = not (len(indices) and self._sampler.has_full_history)
+        if len(indices):
+            logits = self._engine.predict_point_logits(scan.network_input, rows)
+            scan.site_points, scan.site_pixels = scan.points[indices], scan.pixels[indices]
+        else:
+            logits = np.zeros((1, len(self._engine.metadata.classes)), np.float32)
+            scan.site_points, scan.site_pixels = np.zeros((1, 4), "f4"), np.zeros(1, np.int32)
+        scan.logits = np.ascontiguousarray(logits.T)

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
+from scipy.special import softmax
 
 from lidarseg_ros.errors import LidarsegError, wrap_errors
-from lidarseg_ros.inference.decoding import PointPrediction
 from lidarseg_ros.inference.loading import get_thread_count
 from lidarseg_ros.inference.onnx_engine import CPU, open_session
 from lidarseg_ros.model.classes import MACRO_CLASSES, SemanticClass, get_macro_indices
 from lidarseg_ros.model.metadata import REFINER_NETWORK, ModelMetadata
 from lidarseg_ros.preprocessing.oversegmentation import Segments, oversegment_scan
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
 from lidarseg_ros.resources import get_resource_path
+from lidarseg_ros.scan_data import ScanData
 from lidarseg_ros.settings import SegmenterSettings
 
 MAX_EMBEDDING_DISTANCE = 0.4  # at which two adjacent segments are merged
@@ -48,19 +48,10 @@ def number_instances(components: np.ndarray, label: np.ndarray) -> np.ndarray:
     return instances
 
 
-class NoRefiner:
-    """The refinement stage without `refine`."""
-
-    def refine_prediction(
-        self, scan: PreprocessedScan, prediction: PointPrediction
-    ) -> PointPrediction:
-        return prediction
-
-
-class SegmentRefiner(NoRefiner):
+class SegmentRefiner:
     """Runs the Segment-Fusion model of `settings.refine` on the CPU."""
 
-    def __init__(self, settings: SegmenterSettings, classes: Sequence[SemanticClass]) -> None:
+    def __init__(self, settings: SegmenterSettings, model: ModelMetadata) -> None:
         name = str(settings.refine)
         path = (
             get_resource_path(f"models/{name}.onnx")
@@ -78,28 +69,26 @@ class SegmentRefiner(NoRefiner):
             raise LidarsegError(
                 f"refine: {path} is a {metadata.network} network, not {REFINER_NETWORK}"
             )
-        self._groups = get_macro_groups(classes)
+        self._groups, self._temperature = get_macro_groups(model.classes), model.temperature
 
-    def refine_prediction(
-        self, scan: PreprocessedScan, prediction: PointPrediction
-    ) -> PointPrediction:
-        """Add the components, from 1, as `instances`; `number_instances` gives the final ids.
+    def refine_classes(self, scan: ScanData) -> None:
+        """Assign `pixel_components`; `number_instances` gives the final ids.
 
         A scan without history takes each component's majority class. Otherwise the classes are
-        kept, since the components change from scan to scan, and voting would
-        undo the temporal fusion.
+        kept, since the components change from scan to scan, and voting would undo the fusion.
         """
-        projected, classes = scan.projected, prediction.classes.copy()
-        instances, valid = np.zeros(len(classes), np.uint32), projected.pixels >= 0
-        if valid.any():
-            segments = oversegment_scan(projected, classes[projected.image.source], self._groups)
-            inputs = {"features": segments.features, "adjacent": segments.adjacent}
-            components = find_components(segments, self._session.run(None, inputs)[0])
-            point_components = components[segments.pixel_segments[scan.nearest_pixels[valid]]]
-            shape = components.max() + 1, len(self._groups)
-            offsets = point_components * shape[1]
-            if scan.discontinuity:
-                votes = np.bincount(offsets + classes[valid], minlength=shape[0] * shape[1])
-                classes[valid] = votes.reshape(shape).argmax(axis=1)[point_components]
-            instances[valid] = point_components + 1
-        return prediction._replace(classes=classes, instances=instances)
+        scan.pixel_components = np.zeros(len(scan.pixel_sites), np.int64)
+        if not scan.image.range.any():
+            return
+        segments = oversegment_scan(scan, scan.site_classes[scan.pixel_sites], self._groups)
+        inputs = {"features": segments.features, "adjacent": segments.adjacent}
+        components = find_components(segments, self._session.run(None, inputs)[0])
+        scan.pixel_components = np.append(components + 1, 0)[segments.pixel_segments]
+        if scan.motion.discontinuity:
+            site_components = scan.pixel_components[scan.site_pixels]
+            votes = np.zeros((components.max() + 2, len(self._groups)), np.int32)
+            np.add.at(votes, (site_components, scan.site_classes), 1)
+            classes = votes.argmax(axis=1).astype(np.int32)[site_components]
+            probabilities = softmax(scan.logits / np.float32(self._temperature), axis=0)
+            scan.site_classes = classes
+            scan.site_probabilities = probabilities[classes, np.arange(len(classes))]

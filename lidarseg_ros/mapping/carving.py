@@ -5,12 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.spatial import cKDTree
 
+from lidarseg_ros.geometry.free_space import FreeSpace
 from lidarseg_ros.geometry.projection import ImageGrid, build_range_image
-from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import build_translation
 from lidarseg_ros.geometry.voxel_keys import compute_voxel_keys
 from lidarseg_ros.mapping.spool import SpooledScan
-from lidarseg_ros.objects.free_space import FreeSpace
 
 _IMAGE_WIDTH = 512
 _TILE_SIZE = 16.0  # metres
@@ -31,7 +30,7 @@ def count_free_scans(
     origin = positions[0]
     keys = compute_voxel_keys(positions - origin, _TILE_SIZE)
     order = np.argsort(keys, kind="stable")
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    starts = np.flatnonzero(np.diff(keys[order], prepend=keys.min() - 1))
     bounds = np.append(starts, len(order))
     points = np.zeros((len(order), 4), np.float32)
     points[:, :3] = positions[order] - origin
@@ -49,8 +48,7 @@ def count_free_scans(
 def _measure_free_space(scan: SpooledScan, local_from_rays: np.ndarray) -> FreeSpace:
     points = np.zeros((len(scan.xyz), 4), np.float32)
     points[:, :3] = scan.xyz
-    spherical = to_spherical(points)
     grid = ImageGrid(int(scan.beam_rows.max()) + 1, _IMAGE_WIDTH, scan.beam_rows)
-    ranges = np.minimum(spherical.range, np.float32(_MAX_RANGE))
-    image = build_range_image(points, ranges, grid.find_pixels(spherical), grid)
+    _, ranges, pixels = grid.project_points(points, np.eye(4))
+    image = build_range_image(points, np.minimum(ranges, np.float32(_MAX_RANGE)), pixels, grid)
     return FreeSpace.from_image(image, local_from_rays)

@@ -12,6 +12,7 @@ from lidarseg_ros.mapping.parts import PlacedScan, ScanRecord, split_into_parts
 from lidarseg_ros.mapping.spool import ScanSpool, SpooledScan
 from lidarseg_ros.mapping.track_table import TrackTable
 from lidarseg_ros.result import Result
+from lidarseg_ros.scan_data import ScanData
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +28,26 @@ class LabelledDrive:
         self.records: list[ScanRecord] = []
         self._labeller, self._next_number = labeller, first_number
 
-    def add_scan(self, scan: Scan) -> Result | None:
+    def add_scan(self, scan: Scan) -> tuple[Result, ScanData] | None:
         """Label and store `scan`. One without points is skipped, so that it is no discontinuity."""
         number, self._next_number = self._next_number, self._next_number + 1
         if not np.nan_to_num(scan.points[:, :3]).any():
             return None
         if scan.pose is None and self._labeller.segmenter.settings.temporal == "none":
             raise LidarsegError(f"scan {number} has no pose, and temporal=none estimates none")
-        result = self._labeller(scan)
-        processed = self._labeller.segmenter.last_scan
+        result, processed = self._labeller.process_scan(scan)
         spooled = SpooledScan(
-            np.where(result.label[:, None] > 0, processed.projected.points[:, :3], np.float32(0)),
+            np.where(result.label[:, None] > 0, processed.points[:, :3], np.float32(0)),
             result.label.astype(np.uint16),
             result.probability.astype(np.float16),
             self.tracks.add_result(scan.frame, processed, result),
             result.moving,
             result.height > _MIN_ELEVATED_HEIGHT,
-            processed.projected.image.grid.rows,
+            processed.image.grid.rows,
         )
         self.spool.write_scan(number, spooled)
         self.records.append(ScanRecord.from_scan(number, scan, processed))
-        return result
+        return result, processed
 
     def split_into_parts(self) -> list[list[PlacedScan]]:
         """Return the scans by world frame. Parts are never overlaid, and a warning says so."""

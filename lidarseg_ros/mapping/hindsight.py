@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.fusion.bayes_filter import RANGE_OFFSET, SemanticMap
-from lidarseg_ros.ground.categories import NOISE, SOLID, build_category_table
+from lidarseg_ros.fusion.bayes_filter import SemanticMap
+from lidarseg_ros.fusion.posterior import FUSION
 from lidarseg_ros.mapping.carving import count_free_scans
 from lidarseg_ros.mapping.drive import LabelledDrive
 from lidarseg_ros.mapping.parts import PlacedScan
 from lidarseg_ros.mapping.spool import SpooledScan
 from lidarseg_ros.mapping.voxels import VoxelGrid
+from lidarseg_ros.model.class_table import NOISE, SOLID, ClassTable
 
 Progress = Callable[[Iterable[Any], str], Iterable[Any]]  # wraps the scans of a described pass
 
@@ -45,7 +46,7 @@ class HindsightMap:
         track_progress: Progress = lambda items, description: items,
     ) -> None:
         self.scans, self._spool, self._track_progress = scans, drive.spool, track_progress
-        self._categories = build_category_table(drive.classes)
+        self._categories = ClassTable(drive.classes).build_category_lookup()
         self._track_label, self._track_probability = drive.tracks.pool_labels()
         origin = scans[0].world_from_rays[:3, 3]
         self._evidence = VoxelGrid(_EVIDENCE_VOXEL_SIZE, origin)
@@ -138,7 +139,7 @@ class HindsightMap:
 
 def _insert_scan(grid: VoxelGrid, scan: SpooledScan, placed: PlacedScan, mask: np.ndarray) -> None:
     xyz = scan.xyz.compress(mask, axis=0)
-    weight = 1 / (np.sqrt(np.einsum("ij,ij->i", xyz, xyz)) + np.float32(RANGE_OFFSET))
+    weight = 1 / (np.sqrt(np.einsum("ij,ij->i", xyz, xyz)) + np.float32(FUSION.range_offset))
     label, probability = scan.label[mask], scan.probability[mask]
     grid.insert_points(
         xyz, placed.world_from_rays, weight, label, probability, placed.record.number

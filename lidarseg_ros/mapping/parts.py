@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.io.scans import Scan
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.scan_data import ScanData
 
 _POSE_TOLERANCE = 1e-3
 _MAX_SKEW = 0.1  # metres that the sensor may move during a sweep that is not de-skewed
@@ -28,7 +28,7 @@ class ScanRecord(NamedTuple):
     rays_from_cloud: np.ndarray
 
     @classmethod
-    def from_scan(cls, number: int, scan: Scan, processed: PreprocessedScan) -> "ScanRecord":
+    def from_scan(cls, number: int, scan: Scan, processed: ScanData) -> "ScanRecord":
         motion = processed.motion
         pose = motion.world_from_rays @ processed.rays_from_cloud
         return cls(

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.odometry.stamps import DEFAULT_SCAN_PERIOD
 from lidarseg_ros.result import Result
-
-_DEFAULT_PERIOD = 0.1  # seconds
+from lidarseg_ros.scan_data import ScanData
 
 
 @dataclass
@@ -28,9 +27,9 @@ class TrackTable:
         self.summaries = [TrackSummary()]
         self._indices: dict[str, dict[int, int]] = {}  # by frame id, then by track id
 
-    def add_result(self, frame: str, scan: PreprocessedScan, result: Result) -> np.ndarray:
+    def add_result(self, frame: str, scan: ScanData, result: Result) -> np.ndarray:
         """Return the (N,) int32 index in `summaries` of each point's track; 0 for none."""
-        if scan.discontinuity:
+        if scan.motion.discontinuity:
             self._indices.pop(frame, None)
         indices = self._indices.setdefault(frame, {})
         local_from_cloud = (scan.motion.local_from_rays @ scan.rays_from_cloud)[:3, :3]
@@ -42,7 +41,7 @@ class TrackTable:
                 self.summaries.append(TrackSummary())
             summary, members = self.summaries[indices[entry.id]], tracked[tracked_ids == entry.id]
             point_tracks[members] = indices[entry.id]
-            step = local_from_cloud @ entry.velocity * (scan.motion.period or _DEFAULT_PERIOD)
+            step = local_from_cloud @ entry.velocity * (scan.motion.period or DEFAULT_SCAN_PERIOD)
             summary.displacement += step
             summary.travel = max(summary.travel, float(np.linalg.norm(summary.displacement)))
             weight = len(members) ** 0.5  # the errors of one scan's points are correlated

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from lidarseg_ros.model.class_table import VEHICLE
 from lidarseg_ros.objects.boxes import get_box_distance
-from lidarseg_ros.objects.class_table import VEHICLE
 from lidarseg_ros.runtime.jit import kernel
 
 _MIN_GATE, _MAX_GATE = 0.5, 8.0  # metres outside the predicted box
@@ -32,23 +32,21 @@ def _compute_costs(
 ) -> None:
     """Lower `costs` for the pairs that are within the track's gate."""
     for column in range(len(tracks)):
-        track, category = tracks[column], classes[tracks[column].class_index].category
+        track, kind = tracks[column], classes[tracks[column].class_index].kind
         sigma = math.sqrt(max(track.position_variance[0], track.position_variance[1]))
         gate = min(_MIN_GATE + _GATE_SIGMAS * sigma, _MAX_GATE)
         for row in range(len(groups)):
-            group, group_category = groups[row], classes[groups[row].class_index].category
+            group, group_kind = groups[row], classes[groups[row].class_index].kind
             if get_box_distance(group.centroid, track.centre, track.axis, track.size) > gate:
                 continue
             distance = abs(group.centroid - track.centroid - track.displacement)
-            is_incompatible = (
-                min(category, group_category) == VEHICLE and category != group_category
-            )
+            is_incompatible = min(kind, group_kind) == VEHICLE and kind != group_kind
             if is_incompatible and distance > 2 * _MIN_GATE:
                 continue
             cost = (
                 distance / (gate + max(track.size.real, track.size.imag) / 2)
                 + _SIZE_COST * abs(math.log(group.weight / track.weight))
-                + _CATEGORY_COST * (group_category != category)
+                + _CATEGORY_COST * (group_kind != kind)
                 + _GATE_COST * math.log(gate / _MIN_GATE)
                 + _TENTATIVE_COST * (track.id == 0)
             )

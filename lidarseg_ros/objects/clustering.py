@@ -1,7 +1,4 @@
-"""Clustering of candidate points on a horizontal grid in the level frame.
-
-The level frame has the ray frame's origin, and its z axis is the ground's normal.
-"""
+"""Clustering of candidate pixels on a horizontal grid in the level frame."""
 
 from typing import NamedTuple
 
@@ -9,15 +6,14 @@ import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.geometry.transforms import transform_points
-from lidarseg_ros.geometry.union_find import find_root
-from lidarseg_ros.inference.decoding import PointLabels
-from lidarseg_ros.objects.class_table import CYCLE, ClassTable
+from lidarseg_ros.geometry.union_find import find_root, join_nodes
+from lidarseg_ros.model.class_table import CYCLE, ClassTable
 from lidarseg_ros.objects.segments import MAX_DISTANCE, Candidates
 from lidarseg_ros.runtime.jit import kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 MAX_CLUSTERS = 256  # those with the most points are kept; bounds the cost of pairwise steps
-_MIN_CLUSTER_POINTS = 3
+_MIN_CLUSTER_POINTS = 2
 _CELL_SIZE = 0.15  # metres
 _LINK_DISTANCE = 0.5  # metres between cells of one cluster
 _PEAK_RADIUS = 0.4  # metres; a person is the maximum of the density within it
@@ -43,14 +39,6 @@ class Clusters(NamedTuple):
     votes: np.ndarray  # (C, classes) the sum of the points' probabilities
 
 
-def compute_level_frame(up: np.ndarray) -> np.ndarray:
-    """Return the 4x4 shortest rotation that takes `up`, whose z is positive, to the z axis."""
-    x, y, z = up.tolist()
-    k = 1 / (1 + z)
-    rows = [1 - k * x * x, -k * x * y, -x, 0], [-k * x * y, 1 - k * y * y, -y, 0], [x, y, z, 0]
-    return np.array([*rows, [0, 0, 0, 1]])
-
-
 class GridClusterer:
     """Finds connected components of cells, and splits people at the density's maxima."""
 
@@ -58,22 +46,15 @@ class GridClusterer:
         self._table = table
         self._grid = np.zeros(_GRID_SIZE**2, np.int32)  # cell index + 1; all 0 between scans
 
-    def cluster_points(
-        self,
-        scan: ProjectedScan,
-        labels: PointLabels,
-        candidates: Candidates,
-        level_from_rays: np.ndarray,
-    ) -> Clusters:
-        indices, table = candidates.indices, self._table
-        points = transform_points(scan.points.take(indices, axis=0), level_from_rays)
+    def cluster_pixels(self, scan: ScanData, candidates: Candidates) -> Clusters:
+        indices, table = candidates.pixels, self._table
+        points = transform_points(scan.image.points.take(indices, axis=0), scan.level_from_rays)
         point_cells, keys = np.empty((2, len(indices)), np.int64)
         cell_count = _assign_cells(self._grid, points, point_cells, keys)
         cells, keys = np.zeros((cell_count, COLUMN_COUNT), f32), keys[:cell_count]
         _accumulate_cells(
-            points, point_cells, indices, candidates.moved_range, candidates.purity, scan.pixels,
-            labels.label, labels.height,
-            table.category_by_id, cells,
+            points, point_cells, indices, candidates.is_free, candidates.purity, scan.pixel_classes,
+            scan.pixel_heights, table.rows, cells,
         )  # fmt: skip
         roots = np.arange(cell_count)
         _link_cells(self._grid, cells, keys, np.zeros(cell_count, f32), roots)
@@ -84,12 +65,11 @@ class GridClusterer:
         kept = kept[np.argsort(-point_counts[kept], kind="stable")[:MAX_CLUSTERS]]
         numbers = np.full(cell_count, len(kept))
         numbers[kept] = np.arange(len(kept))
-        cell_clusters, votes = numbers.take(roots), np.zeros((len(kept) + 1, len(table.rows)))
-        _sum_votes(
-            indices, point_cells, cell_clusters, labels.label, labels.probability,
-            table.index_by_id, votes,
-        )  # fmt: skip
-        return Clusters(cells, cell_clusters, point_cells, votes[:-1])
+        cell_clusters, class_count = numbers.take(roots), len(table.rows)
+        slots = cell_clusters.take(point_cells) * class_count + scan.pixel_classes.take(indices)
+        weights = scan.pixel_probabilities.take(indices)
+        votes = np.bincount(slots, weights, (len(kept) + 1) * class_count).astype(np.float64)
+        return Clusters(cells, cell_clusters, point_cells, votes.reshape(-1, class_count)[:-1])
 
 
 @kernel
@@ -115,50 +95,32 @@ def _accumulate_cells(
     points: np.ndarray,
     point_cells: np.ndarray,
     indices: np.ndarray,
-    moved_range: np.ndarray,
+    is_free: np.ndarray,
     purity: np.ndarray,
-    pixels: np.ndarray,
-    label: np.ndarray,
-    height: np.ndarray,
-    category_by_id: np.ndarray,
+    classes: np.ndarray,
+    heights: np.ndarray,
+    table: np.ndarray,
     cells: np.ndarray,
 ) -> None:
     for i in range(len(cells)):
         cells[i, BOTTOM], cells[i, TOP] = np.inf, -np.inf
     for i in range(len(points)):
-        cell, point = np.uint32(point_cells[i]), np.uint32(indices[i])
-        pixel, above = np.uint32(pixels[point]), height[point]
+        cell, pixel = np.uint32(point_cells[i]), np.uint32(indices[i])
+        above = heights[pixel]
         x, y, z = points[i, 0], points[i, 1], points[i, 2]
         cells[cell, X] += x
         cells[cell, Y] += y
         cells[cell, BOTTOM] = above if above < cells[cell, BOTTOM] else cells[cell, BOTTOM]
         cells[cell, TOP] = above if above > cells[cell, TOP] else cells[cell, TOP]
         cells[cell, POINT_COUNT] += f32(1)
-        cells[cell, SMALL_COUNT] += f32(category_by_id[label[point]] >= CYCLE)
-        cells[cell, FREE_COUNT] += f32(
-            x * x + y * y + z * z < moved_range[pixel] * moved_range[pixel]
-        )
+        cells[cell, SMALL_COUNT] += f32(table[classes[pixel]].kind >= CYCLE)
+        cells[cell, FREE_COUNT] += f32(is_free[pixel])
         cells[cell, PURITY] += purity[pixel]
         cells[cell, GROUND_Z] += z - above
     for i in range(len(cells)):
         cells[i, X] /= cells[i, POINT_COUNT]
         cells[i, Y] /= cells[i, POINT_COUNT]
         cells[i, WEIGHT] = cells[i, TOP] - cells[i, BOTTOM] + f32(_MIN_CELL_HEIGHT)
-
-
-@kernel
-def _sum_votes(
-    indices: np.ndarray,
-    point_cells: np.ndarray,
-    cell_clusters: np.ndarray,
-    label: np.ndarray,
-    probability: np.ndarray,
-    index_by_id: np.ndarray,
-    votes: np.ndarray,
-) -> None:
-    for i in range(len(indices)):
-        point, cluster = np.uint32(indices[i]), np.uint32(cell_clusters[np.uint32(point_cells[i])])
-        votes[cluster, index_by_id[label[point]]] += probability[point]
 
 
 @kernel
@@ -198,8 +160,6 @@ def _link_cells(
                     if is_denser and squared < nearest:
                         parents[i], nearest = j, squared
                 elif squared < _LINK_DISTANCE**2:
-                    other = find_root(parents, np.int64(j))
-                    parents[max(root, other)] = min(root, other)
-                    root = min(root, other)
+                    root = join_nodes(parents, root, np.int64(j))
     for i in range(count):
         parents[i] = find_root(parents, i)

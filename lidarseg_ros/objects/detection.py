@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lidarseg_ros.model.class_table import CYCLE, PEDESTRIAN, VEHICLE, ClassTable
 from lidarseg_ros.objects import clustering
 from lidarseg_ros.objects.boxes import (
     complete_interval,
@@ -13,7 +14,6 @@ from lidarseg_ros.objects.boxes import (
     measure_bounds,
     orient_size,
 )
-from lidarseg_ros.objects.class_table import CYCLE, PEDESTRIAN, VEHICLE, ClassTable
 from lidarseg_ros.objects.clustering import Clusters
 from lidarseg_ros.runtime.jit import kernel
 
@@ -121,9 +121,9 @@ def _merge_fragments(
 ) -> None:
     """Set each group's `owner`: the first in whose box it lies, and whose class's size it fits."""
     for i in range(len(groups)):
-        group, kind = groups[i], classes[groups[i].class_index]
+        group, prior = groups[i], classes[groups[i].class_index]
         own_cells = cells[group.start : group.stop]
-        is_upright = kind.is_person and group.top > _MIN_UPRIGHT_TOP
+        is_upright = prior.is_person and group.top > _MIN_UPRIGHT_TOP
         margin = 0.0 if is_upright else _FRAGMENT_MARGIN
         group.owner, group.track, nearest = i, -1, margin
         for t in range(len(tracks)):
@@ -133,13 +133,13 @@ def _merge_fragments(
                 group.track, nearest = t, distance
 
         for j in range(i):
-            owner, category = groups[j], classes[groups[j].class_index].category
+            owner, kind = groups[j], classes[groups[j].class_index].kind
             distance = get_box_distance(group.centroid, owner.centre, owner.box_axis, owner.size)
             if owner.owner != j or distance > margin:
                 continue
             if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != owner.track:
                 continue
-            if is_upright and (category == PEDESTRIAN or (category == VEHICLE and distance > -0.2)):
+            if is_upright and (kind == PEDESTRIAN or (kind == VEHICLE and distance > -0.2)):
                 continue
             lower, upper = measure_bounds(own_cells, owner.box_axis)
             lower = complex(min(lower.real, owner.lower.real), min(lower.imag, owner.lower.imag))
@@ -154,20 +154,20 @@ def _merge_fragments(
         extent = upper - lower
         if group.track >= 0:
             track = tracks[group.track]
-            kind, is_transposed = classes[track.class_index], track.is_transposed
+            prior, is_transposed = classes[track.class_index], track.is_transposed
             group.centre, group.size = track.centre, track.size
         else:
-            is_transposed = infer_transposition(extent, lower + upper, kind.min_size[1])
-            size = orient_size(kind.min_size, is_transposed)
+            is_transposed = infer_transposition(extent, lower + upper, prior.min_size[1])
+            size = orient_size(prior.min_size, is_transposed)
             group.size = size = complex(max(size.real, extent.real), max(size.imag, extent.imag))
             group.centre = group.box_axis * complex(
                 complete_interval(lower.real, upper.real, size.real),
                 complete_interval(lower.imag, upper.imag, size.imag),
             )
-        size = orient_size(kind.max_size, is_transposed)
+        size = orient_size(prior.max_size, is_transposed)
         group.max_size = complex(
             max(size.real, extent.real + 0.1), max(size.imag, extent.imag + 0.1)
         )
-        if kind.category == CYCLE and group.track < 0:  # a rider's torso does not show the heading
-            group.centre, group.size = group.centroid, kind.min_size[0] * (1 + 1j)
-            group.max_size = kind.max_size[0] * (1 + 1j)
+        if prior.kind == CYCLE and group.track < 0:  # a rider's torso does not show the heading
+            group.centre, group.size = group.centroid, prior.min_size[0] * (1 + 1j)
+            group.max_size = prior.max_size[0] * (1 + 1j)

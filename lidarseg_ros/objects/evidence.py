@@ -4,25 +4,25 @@ import math
 
 import numpy as np
 
-from lidarseg_ros.objects.class_table import OTHER
+from lidarseg_ros.model.class_table import OTHER
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 _START_SPEED, _STOP_SPEED = 0.6, 0.4  # m/s
 _START_EVIDENCE, _STOP_EVIDENCE = 0.12, 0.04  # fractions of the points that violate free space
 _UNLABELLED_EVIDENCE_SCALE = 2.5  # of those thresholds, at a confidence of 0
-_MIN_UNLABELLED_HITS, _MIN_UNLABELLED_POINTS = 3, 15
+_MIN_UNLABELLED_HITS, _MIN_UNLABELLED_POINTS = 3, 6
 _EVIDENCE_TIME, _CONFIDENCE_TIME = 0.3, 0.5  # seconds; time constants of exponential means
-_EVIDENCE_PRIOR_COUNT = 10  # points; keeps a few stray ones from being a large fraction
+_EVIDENCE_PRIOR_COUNT = 3  # points; keeps a few stray ones from being a large fraction
 # The confidence from which a track is reported: at its first detection, and later.
 _INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.7, 0.4
 _STOP_CONFIDENCE = 0.25
-_HALF_CONFIDENCE_COUNT = 8  # points
+_HALF_CONFIDENCE_COUNT = 3  # points
 # Metres. A score rises linearly from 0 to 1 between the two values of each pair.
 _SPAN_RAMP, _TOP_RAMP = (-0.3, 0.7), (0.0, 0.9)  # the points' vertical extent, and their top
 _SHORT_PERSON_RAMP, _TALL_PERSON_RAMP = (0.4, 1.2), (2.6, 2.1)
 _MIN_MOVING_TOP = 0.3  # metres; lower detections are ground next to a moving object
 # A mirror or an antenna of the ego vehicle: near the sensor, off the ground, and far too small.
-_FIXTURE_RADIUS, _MIN_FIXTURE_BOTTOM, _MAX_FIXTURE_POINTS = 2.8, 0.5, 100
+_FIXTURE_RADIUS, _MIN_FIXTURE_BOTTOM, _MAX_FIXTURE_POINTS = 2.8, 0.5, 40
 
 
 @inner_kernel
@@ -77,7 +77,7 @@ def update_states(
         threshold = _STOP_CONFIDENCE if track.is_reported else _START_CONFIDENCE
         if track.hit_count == 1 and not is_first_scan:
             threshold = _INSTANT_CONFIDENCE
-        is_road_user = classes[track.class_index].category > OTHER and track.confidence > threshold
+        is_road_user = classes[track.class_index].kind > OTHER and track.confidence > threshold
 
         is_ego_fixture = (
             abs(group.centroid) < _FIXTURE_RADIUS

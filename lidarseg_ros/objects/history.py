@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.objects.free_space import FreeSpace
+from lidarseg_ros.geometry.free_space import FreeSpace
 from lidarseg_ros.objects.segments import Candidates
 
 _FREE_SPACE_AGES = 0.3, 0.8  # seconds; the earlier scans whose free space is tested
@@ -48,9 +48,9 @@ class ScanHistory:
         point_detections: np.ndarray,
         keys: np.ndarray,
     ) -> None:
-        """`points` are in the ray frame. The candidates' `point_detections` index `keys`."""
-        indices = candidates.indices
-        stride = max(3, len(indices) // _SAMPLE_SIZE + 1)
+        """`points` are the pixels'. The candidates' `point_detections` index `keys`."""
+        indices = candidates.pixels
+        stride = len(indices) // _SAMPLE_SIZE + 1
         sample = points.take(indices[::stride], axis=0), point_detections[::stride].copy()
         self._scans.append(
             _PastScan(self._time, free_space, candidates.elevated_points, *sample, keys.copy())

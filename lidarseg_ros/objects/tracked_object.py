@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lidarseg_ros.objects.class_table import PEDESTRIAN, ClassTable
+from lidarseg_ros.model.class_table import PEDESTRIAN, ClassTable
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def build_objects(
     velocity, heading = tracks["velocity"][indices] * moving, tracks["axis"][indices]
     heading[is_transposed] *= 1j
     heading[(heading * velocity.conj()).real < 0] *= -1
-    heading = np.where(moving & (table.rows["category"][classes] == PEDESTRIAN), velocity, heading)
+    heading = np.where(moving & (table.rows["kind"][classes] == PEDESTRIAN), velocity, heading)
 
     size = np.empty((len(indices), 3))
     size[:, 0] = np.where(is_transposed, box_size.imag, box_size.real)

@@ -1,21 +1,17 @@
 """The tracking stage."""
 
-from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.inference.decoding import PointLabels
-from lidarseg_ros.model.classes import SemanticClass
+from lidarseg_ros.geometry.poses import invert_pose
+from lidarseg_ros.model.class_table import ClassTable
 from lidarseg_ros.objects.association import associate_detections
-from lidarseg_ros.objects.class_table import ClassTable
-from lidarseg_ros.objects.clustering import GridClusterer, compute_level_frame
+from lidarseg_ros.objects.clustering import GridClusterer
 from lidarseg_ros.objects.detection import Detections, detect_objects
 from lidarseg_ros.objects.evidence import update_confidence, update_states
-from lidarseg_ros.objects.free_space import FreeSpace
 from lidarseg_ros.objects.history import ScanHistory
-from lidarseg_ros.objects.point_outputs import PointOutputs
 from lidarseg_ros.objects.segments import select_candidates
 from lidarseg_ros.objects.tracked_object import TrackedObject, build_objects
 from lidarseg_ros.objects.tracks import (
@@ -24,33 +20,21 @@ from lidarseg_ros.objects.tracks import (
     correct_tracks,
     predict_tracks,
 )
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.odometry.stamps import DEFAULT_SCAN_PERIOD
+from lidarseg_ros.scan_data import TRACK_SUMMARY_DTYPE, ScanData
 
-__all__ = ["ObjectTracker", "TrackedObject", "Tracks"]
+__all__ = ["ObjectTracker", "TrackedObject"]
 
-_DEFAULT_PERIOD = 0.1  # seconds between scans whose stamps are missing or equal
 _TRACK_TIMEOUT, _TENTATIVE_TIMEOUT, _REPORT_TIMEOUT = 1.5, 0.25, 0.35  # seconds unseen
-_MIN_ESTABLISHED_HITS = 4
+_MIN_ESTABLISHED_HITS, _MIN_RELABEL_HITS = 4, 3
 _MAX_TRACKS = 512
 _MAX_ID = 0xFFFFFFFF
 _RAW_DTYPE = np.dtype((np.void, TRACK_DTYPE.itemsize))  # numpy copies records field by field
 
 
-class Tracks(NamedTuple):
-    """The tracker's output for a scan of N points."""
+class _MotionFeatures(NamedTuple):
+    """What the tracker derives from a scan's geometry, without its classes."""
 
-    labels: PointLabels
-    moving: np.ndarray  # (N,) bool
-    track_id: np.ndarray  # (N,) uint32; 0 for none
-    objects: tuple[TrackedObject, ...]
-
-
-class _MotionCues(NamedTuple):
-    """What the tracker derives from a scan's geometry, without its labels."""
-
-    level_from_rays: np.ndarray
-    cloud_from_level: np.ndarray
-    free_space: FreeSpace
     vacated_fractions: dict[int, float]
     receded_pixels: np.ndarray
     moving_boxes: np.ndarray
@@ -61,59 +45,65 @@ class ObjectTracker:
 
     _tracks: np.ndarray  # of TRACK_DTYPE; the first D belong to the last scan's D detections
     _votes: np.ndarray  # (tracks, classes)
-    _cues: Future[_MotionCues]
+    _features: Future[_MotionFeatures]
 
-    def __init__(self, classes: Sequence[SemanticClass], executor: Executor) -> None:
-        self._table, self._executor = ClassTable(classes), executor
-        self._clusterer = GridClusterer(self._table)
+    def __init__(self, table: ClassTable, executor: Executor) -> None:
+        self._table, self._executor, self._clusterer = table, executor, GridClusterer(table)
         self._key_count = self._id_count = 0
         self.reset()
 
-    def start_scan(self, scan: PreprocessedScan) -> None:
-        """Begin, on the executor, the part of the next `update_tracks` that needs no labels."""
-        self._cues = self._executor.submit(self._find_motion_cues, scan)
+    def start_scan(self, scan: ScanData) -> None:
+        """Begin, on the executor, the part of the next `update_tracks` that needs no classes."""
+        self._features = self._executor.submit(self._find_motion_features, scan)
 
-    def update_tracks(self, scan: PreprocessedScan, labels: PointLabels) -> Tracks:
-        """Follows `start_scan` with the same `scan`."""
-        projected, table, history = scan.projected, self._table, self._history
-        cues = self._cues.result()
-        allocation = self._executor.submit(PointOutputs.from_labels, labels)
-        level_from_rays, free_space = cues.level_from_rays, cues.free_space
+    def update_tracks(self, scan: ScanData) -> tuple[TrackedObject, ...]:
+        """Assign `pixel_tracks` and `tracks`. It follows `start_scan` with the same `scan`."""
+        table, history, features = self._table, self._history, self._features.result()
         candidates = select_candidates(
-            scan, labels, table, history.get_free_spaces(), cues.receded_pixels, cues.moving_boxes
+            scan, table, history.get_free_spaces(), features.receded_pixels, features.moving_boxes
         )
-        clusters = self._clusterer.cluster_points(projected, labels, candidates, level_from_rays)
-        detections = detect_objects(clusters, table, self._tracks)
-        seen = self._correct_tracks(detections, cues.vacated_fractions)
-        indices, point_detections = candidates.indices, detections.point_detections
-        history.add_scan(free_space, projected.points, candidates, point_detections, seen["key"])
+        detections = detect_objects(
+            self._clusterer.cluster_pixels(scan, candidates), table, self._tracks
+        )
+        matched = self._correct_tracks(detections, features.vacated_fractions)
+        rows = detections.point_detections
+        history.add_scan(scan.free_space, scan.image.points, candidates, rows, matched["key"])
 
-        point_outputs = allocation.result()
-        point_outputs.mark_points(indices, point_detections, seen, table)
-        return Tracks(*point_outputs, build_objects(self._tracks, table, cues.cloud_from_level))
+        scan.tracks, scan.pixel_tracks = (
+            self._summarise_tracks(matched),
+            np.zeros(len(scan.matches), np.int32),
+        )
+        scan.pixel_tracks[candidates.pixels] = (rows + 1) * np.append(
+            matched["is_reported"], False
+        )[rows]
+        cloud_from_level = invert_pose(scan.level_from_rays @ scan.rays_from_cloud)
+        return build_objects(self._tracks, table, cloud_from_level)
 
     def reset(self) -> None:
         """Discard the temporal state. Later tracks get new ids."""
         self._tracks, self._votes = np.zeros(0, TRACK_DTYPE), np.zeros((0, len(self._table.rows)))
         self._history, self._local_from_level = ScanHistory(), np.eye(4)
 
-    def _find_motion_cues(self, scan: PreprocessedScan) -> _MotionCues:
-        level_from_rays = compute_level_frame(scan.projected.ground.up)
-        self._predict_tracks(scan, level_from_rays)
-        free_space = FreeSpace.from_image(scan.projected.image, scan.motion.local_from_rays)
-        return _MotionCues(
-            level_from_rays,
-            np.linalg.inv(level_from_rays @ scan.rays_from_cloud),
-            free_space,
-            self._history.measure_vacated_fractions(free_space),
-            self._history.find_receded_pixels(free_space),
-            compute_moving_boxes(self._tracks, level_from_rays),
+    def _summarise_tracks(self, tracks: np.ndarray) -> np.ndarray:
+        summaries = np.zeros(len(tracks) + 1, TRACK_SUMMARY_DTYPE)
+        for name in ("id", "class_index", "probability", "moving"):
+            summaries[name][1:] = tracks[name]
+        is_road_user = self._table.is_road_user[tracks["class_index"]]
+        summaries["probability"][1:] *= is_road_user & (tracks["hit_count"] >= _MIN_RELABEL_HITS)
+        return summaries
+
+    def _find_motion_features(self, scan: ScanData) -> _MotionFeatures:
+        self._predict_tracks(scan)
+        return _MotionFeatures(
+            self._history.measure_vacated_fractions(scan.free_space),
+            self._history.find_receded_pixels(scan.free_space),
+            compute_moving_boxes(self._tracks, scan.level_from_rays),
         )
 
-    def _predict_tracks(self, scan: PreprocessedScan, level_from_rays: np.ndarray) -> None:
-        period = float(scan.motion.period or _DEFAULT_PERIOD)
-        local_from_level = scan.motion.local_from_rays @ level_from_rays.T
-        step = np.linalg.inv(local_from_level) @ self._local_from_level
+    def _predict_tracks(self, scan: ScanData) -> None:
+        period = float(scan.motion.period or DEFAULT_SCAN_PERIOD)
+        local_from_level = scan.motion.local_from_rays @ invert_pose(scan.level_from_rays)
+        step = invert_pose(local_from_level) @ self._local_from_level
         predict_tracks(self._tracks, self._table.rows, step, period)
         self._history.advance_time(period)
         self._local_from_level = local_from_level
@@ -122,16 +112,18 @@ class ObjectTracker:
         """Update the tracks, and return a view of those of `detections`."""
         groups, table = detections.groups, self._table
         self._reorder_tracks(*associate_detections(groups, self._tracks, table.rows), len(groups))
-        seen = self._tracks[: len(groups)]
-        correct_tracks(seen, self._votes[: len(groups)], detections, table)
-        update_confidence(seen, groups, detections.votes @ table.is_road_user, table.rows)
-        fractions = np.array([vacated.get(key, 0.0) for key in seen["key"].tolist()])
-        update_states(seen, groups, fractions, table.rows, not self._history)
+        matched = self._tracks[: len(groups)]
+        correct_tracks(matched, self._votes[: len(groups)], detections, table)
+        update_confidence(matched, groups, detections.votes @ table.is_road_user, table.rows)
+        fractions = np.array([vacated.get(key, 0.0) for key in matched["key"].tolist()])
+        update_states(matched, groups, fractions, table.rows, not self._history)
 
-        indices = np.flatnonzero(seen["is_reported"] & (seen["id"] == 0))
-        seen["id"][indices] = np.arange(self._id_count, self._id_count + len(indices)) % _MAX_ID + 1
+        indices = np.flatnonzero(matched["is_reported"] & (matched["id"] == 0))
+        matched["id"][indices] = (
+            np.arange(self._id_count, self._id_count + len(indices)) % _MAX_ID + 1
+        )
         self._id_count += len(indices)
-        return seen
+        return matched
 
     def _reorder_tracks(self, rows: np.ndarray, columns: np.ndarray, detection_count: int) -> None:
         """Move the tracks `columns` to the indices `rows`, with new ones in the gaps.

@@ -8,13 +8,13 @@ import math
 
 import numpy as np
 
+from lidarseg_ros.model.class_table import OTHER, PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.boxes import (
     complete_interval,
     infer_transposition,
     measure_bounds,
     orient_size,
 )
-from lidarseg_ros.objects.class_table import OTHER, PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.detection import Detections
 from lidarseg_ros.objects.registration import BIN_COUNT, register_detections
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
@@ -119,7 +119,7 @@ def correct_tracks(
     votes *= decay[:, None]
     votes += detections.votes / weight[:, None]
     is_driving = tracks["moving"] & (np.abs(tracks["velocity"]) > _MIN_HEADING_SPEED)
-    for i in np.flatnonzero(is_driving & (table.rows["category"][groups["class_index"]] == OTHER)):
+    for i in np.flatnonzero(is_driving & (table.rows["kind"][groups["class_index"]] == OTHER)):
         if abs(tracks["extent"][i]) > _MIN_VEHICLE_DIAGONAL:  # a vehicle, whatever its labels
             votes[i, table.generic_vehicle] += _MOTION_VOTE * weight[i]
     tracks["vote_total"] = tracks["vote_total"] * decay + weight
@@ -140,7 +140,7 @@ def _update_axes(tracks: np.ndarray, groups: np.ndarray, classes: np.ndarray) ->
         track, group = tracks[i], groups[i]
         if track.hit_count == 0:
             track.axis = group.axis
-        elif classes[track.class_index].category != PEDESTRIAN:
+        elif classes[track.class_index].kind != PEDESTRIAN:
             fitted, speed = group.axis * track.axis.conjugate(), abs(track.velocity)
             target = fitted * fitted * fitted * fitted
             if track.moving and speed > _MIN_HEADING_SPEED:
@@ -179,19 +179,19 @@ def _update_boxes(
     tracks: np.ndarray, groups: np.ndarray, cells: np.ndarray, classes: np.ndarray
 ) -> None:
     for i in range(len(tracks)):
-        track, group, kind = tracks[i], groups[i], classes[tracks[i].class_index]
+        track, group, prior = tracks[i], groups[i], classes[tracks[i].class_index]
         lower, upper = measure_bounds(cells[group.start : group.stop], track.axis)
-        seen, limit = upper - lower, orient_size(kind.max_size, track.is_transposed)
+        seen, limit = upper - lower, orient_size(prior.max_size, track.is_transposed)
         decay = math.exp(-track.unseen_time / _EXTENT_TIME)
-        past = track.extent * (decay if kind.category != PEDESTRIAN else 0.0)
+        past = track.extent * (decay if prior.kind != PEDESTRIAN else 0.0)
         extent = complex(
             max(seen.real, min(past.real, limit.real)), max(seen.imag, min(past.imag, limit.imag))
         )
-        is_transposed = infer_transposition(extent, lower + upper, kind.min_size[1])
+        is_transposed = infer_transposition(extent, lower + upper, prior.min_size[1])
         if track.moving and abs(track.velocity) > _MIN_HEADING_SPEED:
             velocity = track.velocity * track.axis.conjugate()
             is_transposed = abs(velocity.imag) > abs(velocity.real)
-        size = orient_size(kind.min_size, is_transposed)
+        size = orient_size(prior.min_size, is_transposed)
         size = complex(max(size.real, extent.real), max(size.imag, extent.imag))
 
         is_reset = track.hit_count == 0 or is_transposed != track.is_transposed

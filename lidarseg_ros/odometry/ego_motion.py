@@ -1,19 +1,21 @@
 """The sensor's motion between consecutive scans, and the detection of discontinuities."""
 
 import logging
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from lidarseg_ros.geometry.deskew import Sweep, parse_sweep
 from lidarseg_ros.geometry.poses import (
     compute_relative_pose,
     compute_twist,
     integrate_twist,
+    invert_pose,
     measure_twist,
 )
-from lidarseg_ros.odometry.alignment import Alignment
-from lidarseg_ros.odometry.deskew import Sweep, parse_sweep
 from lidarseg_ros.odometry.keyframe import KeyframeRegistrar, LocalScan
+from lidarseg_ros.odometry.matching import match_pixels
 from lidarseg_ros.odometry.pose_monitor import MIN_STEP, PoseMonitor, PoseStep
 from lidarseg_ros.odometry.stamps import MAX_SCAN_PERIOD, ScanClock
 from lidarseg_ros.odometry.surfaces import find_elevated_pixels, sample_surfaces
@@ -24,7 +26,7 @@ from lidarseg_ros.odometry.uncertainty import (
     compute_step_covariance,
     propagate_covariance,
 )
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import Motion, ScanData
 
 logger = logging.getLogger(__name__)
 
@@ -35,50 +37,46 @@ _IDENTITY = np.eye(4)
 _IDENTITY.flags.writeable = False
 
 
-class Motion(NamedTuple):
-    """A scan's relation to the previous one. It has an alignment or a discontinuity.
-
-    The ray frame is that of `scan`: at the middle of the sweep if it is de-skewed.
-    """
-
-    scan: ProjectedScan  # de-skewed if it has per-point times
-    alignment: Alignment | None = None
-    discontinuity: str | None = None  # why the temporal state is invalid
-    # (4, 4) float64: the steps accumulated since the last discontinuity, where it is the identity.
-    local_from_rays: np.ndarray = np.eye(4)
-    # (4, 4) float64: the given pose, or else the estimated one, continuous with the last trusted.
-    world_from_rays: np.ndarray = np.eye(4)
-    period: float | None = None  # seconds since the previous scan, if both have stamps
-    warnings: tuple[str, ...] = ()  # faults of the poses that hold for this scan
-    rays_from_stamp: np.ndarray = np.eye(4)  # (4, 4) float64, from the ray frame at the stamp
-    is_given: bool = False  # whether `world_from_rays` is the given pose
-    covariance: np.ndarray = GIVEN_POSE_COVARIANCE  # of `world_from_rays`; see `uncertainty`
-    step_covariance: np.ndarray = compute_lost_covariance(None)  # of the motion in `period`
+_FIRST_SCAN = "there is no previous scan"
+Reingest = Callable[[Sweep | None], ScanData]  # returns the scan, de-skewed by another sweep
 
 
-class NoOdometry:
-    """Treats every scan as unrelated to the previous one."""
+class Odometry(Protocol):
+    """The register stage."""
 
-    def estimate_motion(
-        self,
-        scan: ProjectedScan,
-        pose: np.ndarray | None,
-        stamp: float | None,
-        times: np.ndarray | None,
-        last_pose: np.ndarray,
-    ) -> Motion:
-        """`pose` is 4x4, from the ray frame at `stamp` to the world, and `stamp` is in seconds.
+    def predict_sweep(self, stamp: float | None, times: np.ndarray | None) -> Sweep | None:
+        """Start a scan at `stamp`, in seconds. Return its timing with the predicted twist."""
 
-        `last_pose` is the pose if the cloud's frame has not moved since the previous scan.
+    def register_scan(
+        self, scan: ScanData, pose: np.ndarray | None, reingest: Reingest
+    ) -> ScanData:
+        """Assign `motion` and `matches`. `pose` is 4x4, from the cloud's frame to the world.
+
+        If the predicted twist was wrong, the result is the scan that `reingest` returns.
         """
-        motion = Motion(scan, None, "there is no previous scan")
-        if pose is None:
-            covariance = compute_lost_covariance(None)
-            return motion._replace(world_from_rays=last_pose, covariance=covariance)
-        return motion._replace(world_from_rays=pose, is_given=True)
 
     def reset(self) -> None:
         """Discard the previous scan."""
+
+
+class NoOdometry:
+    """An `Odometry` that treats every scan as unrelated to the previous one."""
+
+    def predict_sweep(self, stamp: float | None, times: np.ndarray | None) -> Sweep | None:
+        return None
+
+    def register_scan(
+        self, scan: ScanData, pose: np.ndarray | None, reingest: Reingest
+    ) -> ScanData:
+        is_given = pose is not None
+        world_pose = (_IDENTITY if pose is None else pose) @ invert_pose(scan.rays_from_cloud)
+        covariance = GIVEN_POSE_COVARIANCE if is_given else compute_lost_covariance(None)
+        scan.motion = Motion(world_pose, covariance, is_given, _FIRST_SCAN)
+        scan.matches = np.full(len(scan.image.range), -1, np.int32)
+        return scan
+
+    def reset(self) -> None:
+        pass
 
 
 class _Step(NamedTuple):
@@ -88,102 +86,100 @@ class _Step(NamedTuple):
     is_mismatch: bool = False  # whether the scan refutes its given pose
 
 
-class EgoMotionEstimator(NoOdometry):
-    """Follows the given poses while they fit the scans, and else registers the scans."""
+class EgoMotionEstimator:
+    """An `Odometry` that follows the given poses while they fit the scans, and else registers."""
 
     _registrar: KeyframeRegistrar
     _local_from_given: np.ndarray  # maps a given pose to the local pose that it predicts
     _world_from_local: np.ndarray  # by the last trusted pose
     # Of the previous scan:
     _given_pose: np.ndarray | None
-    _world_pose: np.ndarray | None
     _twist: np.ndarray | None
+    # Of the current scan:
     _period: float | None
+    _predicted_twist: np.ndarray | None
+    _sweep: Sweep | None = None
+    _discontinuity: str | None
 
     def __init__(self) -> None:
         self._logged_warnings: set[str] = set()
+        self._world_from_cloud = np.eye(4)  # of the previous scan
         self._covariance: np.ndarray | None = None  # None until a scan defines the world frame
         self.reset()
 
-    def estimate_motion(
-        self,
-        scan: ProjectedScan,
-        pose: np.ndarray | None,
-        stamp: float | None,
-        times: np.ndarray | None,
-        last_pose: np.ndarray,
-    ) -> Motion:
-        period = self._clock.measure_period(stamp)
-        motion: Motion | str
-        if self._world_pose is None:
-            motion = "there is no previous scan"
-        elif period is not None and not 0 <= period <= MAX_SCAN_PERIOD:
-            motion = f"time jumped by {period:+.1f} s"
+    def predict_sweep(self, stamp: float | None, times: np.ndarray | None) -> Sweep | None:
+        period, twist = self._clock.measure_period(stamp), self._twist
+        if period is not None and not 0 <= period <= MAX_SCAN_PERIOD:
+            self._discontinuity = self._discontinuity or f"time jumped by {period:+.1f} s"
+        elif twist is not None and period and self._period:
+            twist = twist * period / self._period
+        self._period, self._predicted_twist, self._sweep = period, twist, None
+        if not self._discontinuity:
+            sweep = parse_sweep(times, stamp and stamp * self._clock.unit, period)
+            self._sweep = sweep._replace(twist=twist) if sweep and twist is not None else sweep
+        return self._sweep
+
+    def register_scan(
+        self, scan: ScanData, pose: np.ndarray | None, reingest: Reingest
+    ) -> ScanData:
+        cloud_from_rays = invert_pose(scan.rays_from_cloud)
+        pose = None if pose is None else pose @ cloud_from_rays
+        outcome = self._discontinuity or self._continue_trajectory(scan, pose, reingest)
+        if isinstance(outcome, str):
+            scan = reingest(None) if self._sweep and self._sweep.twist.any() else scan
+            self._start_trajectory(scan, pose, self._world_from_cloud @ cloud_from_rays, outcome)
         else:
-            sweep = parse_sweep(scan, times, stamp and stamp * self._clock.unit, period)
-            motion = self._continue_trajectory(scan, pose, period, sweep)
-        if isinstance(motion, str):
-            motion = self._start_trajectory(scan, pose, last_pose, motion)
-        motion = motion._replace(covariance=self._update_covariance(motion, period))
-        self._given_pose, self._world_pose = pose, motion.world_from_rays
-        fault = None if pose is None else self._monitor.fault
-        warnings = tuple(filter(None, (self._clock.warning if motion.alignment else None, fault)))
-        for warning in warnings:
+            scan = outcome
+        self._given_pose, self._discontinuity = pose, None
+        self._world_from_cloud = scan.motion.world_from_rays @ scan.rays_from_cloud
+        clock_warning = None if scan.motion.discontinuity else self._clock.warning
+        for warning in filter(None, (clock_warning, None if pose is None else self._monitor.fault)):
+            scan.warnings += (warning,)
             if warning not in self._logged_warnings:
                 self._logged_warnings.add(warning)
                 logger.warning("%s", warning)
-        return motion._replace(warnings=warnings)
+        return scan
 
     def reset(self) -> None:
         self._clock, self._monitor = ScanClock(), PoseMonitor()
-        self._given_pose = self._world_pose = self._twist = self._period = None
-
-    def _update_covariance(self, motion: Motion, period: float | None) -> np.ndarray:
-        if motion.is_given:
-            self._covariance = GIVEN_POSE_COVARIANCE
-        elif self._covariance is None:
-            if np.count_nonzero(motion.scan.image.range) < _MIN_ANCHOR_PIXELS:
-                return compute_lost_covariance(None)
-            self._covariance = compute_step_covariance(np.zeros((6, 6)))
-        elif motion.alignment and self._twist is not None:
-            step = motion.alignment.previous_from_current
-            self._covariance = propagate_covariance(self._covariance, step, self._twist)
-            self._covariance += self._registrar.unobserved
-        else:
-            self._covariance = self._covariance + compute_lost_covariance(period)
-        return self._covariance
+        self._given_pose = self._twist = self._period = None
+        self._discontinuity = _FIRST_SCAN
 
     def _start_trajectory(
-        self, scan: ProjectedScan, pose: np.ndarray | None, last_pose: np.ndarray, reason: str
-    ) -> Motion:
+        self, scan: ScanData, pose: np.ndarray | None, last_pose: np.ndarray, reason: str
+    ) -> None:
+        """`last_pose` is the ray frame's if the cloud's frame has not moved since the last scan."""
         if self._twist is not None:  # once for a series of unrelated scans
             logger.info("Temporal state reset: %s", reason)
         world_pose = last_pose if pose is None or self._monitor.fault else pose
-        is_given = world_pose is pose
+        covariance = compute_lost_covariance(self._period)
+        if world_pose is pose:
+            self._covariance = covariance = GIVEN_POSE_COVARIANCE
+        elif self._covariance is not None:
+            self._covariance = covariance = self._covariance + covariance
+        elif np.count_nonzero(scan.image.range) >= _MIN_ANCHOR_PIXELS:
+            self._covariance = covariance = compute_step_covariance(np.zeros((6, 6)))
         self._registrar, self._twist = KeyframeRegistrar(LocalScan(scan, _IDENTITY)), None
-        self._world_from_local = world_pose = world_pose.copy()
-        self._local_from_given = _IDENTITY if pose is None else np.linalg.inv(pose)
-        return Motion(scan, None, reason, np.eye(4), world_pose, is_given=is_given)
+        self._world_from_local = world_pose
+        self._local_from_given = _IDENTITY if pose is None else invert_pose(pose)
+        scan.motion = Motion(world_pose, covariance, world_pose is pose, reason)
+        scan.matches = np.full(len(scan.image.range), -1, np.int32)
 
     def _continue_trajectory(
-        self,
-        scan: ProjectedScan,
-        pose: np.ndarray | None,
-        period: float | None,
-        sweep: Sweep | None,
-    ) -> Motion | str:
-        """Return the motion, or the reason for a discontinuity."""
-        previous, is_first = self._registrar.previous, self._twist is None
-        step = self._estimate_step(scan, pose, period, sweep)
+        self, scan: ScanData, pose: np.ndarray | None, reingest: Reingest
+    ) -> ScanData | str:
+        """Return the registered scan, or the reason for a discontinuity."""
+        previous, is_first, sweep = self._registrar.previous, self._twist is None, self._sweep
+        step = self._estimate_step(scan, pose)
         local_pose = step.local_from_rays
-        scan = sweep.deskew_scan(scan, step.twist) if sweep else scan
+        if sweep and not sweep.is_close(step.twist):
+            scan = reingest(sweep._replace(twist=step.twist))
         previous_from_current = compute_relative_pose(previous.local_from_rays, local_pose)
-        alignment = Alignment(previous_from_current, scan.image, previous.scan.image)
+        matches = match_pixels(scan.image, previous.scan.image, previous_from_current)
         # Flat ground matches under any planar motion, so only elevated points verify the step.
-        elevated = scan.image.points.take(find_elevated_pixels(scan, _OVERLAP_STRIDE), axis=0)
+        elevated = matches.take(find_elevated_pixels(scan, _OVERLAP_STRIDE))
         if len(elevated) >= _MIN_ELEVATED_PIXELS:
-            match_count = np.count_nonzero(alignment.match_points(elevated) >= 0)
-            if match_count < _MIN_OVERLAP * len(elevated):
+            if np.count_nonzero(elevated >= 0) < _MIN_OVERLAP * len(elevated):
                 # If poses that move continue the trajectory, nearby traffic is the likelier cause.
                 if is_first or not step.is_posed or measure_twist(step.twist) < MIN_STEP:
                     return "the scene changed"
@@ -200,34 +196,36 @@ class EgoMotionEstimator(NoOdometry):
         )
         world_pose, is_given = self._world_from_local @ local_pose, False
         if pose is not None:
-            rays_from_world = np.linalg.inv(pose @ offset)
             if not step.is_posed and (is_keyframe or step.is_mismatch or self._given_pose is None):
-                self._local_from_given = local_pose @ rays_from_world
+                self._local_from_given = local_pose @ invert_pose(pose @ offset)
             if not (step.is_mismatch or self._monitor.fault):
                 world_pose, is_given = pose @ offset, True
                 if not self._monitor.is_suspect or step.is_posed or is_keyframe:
-                    self._world_from_local = world_pose @ np.linalg.inv(local_pose)
-        self._twist, self._period = step.twist, period
+                    self._world_from_local = world_pose @ invert_pose(local_pose)
         unobserved = self._registrar.unobserved * (not step.is_posed)
-        return Motion(
-            *(scan, alignment, None, local_pose, world_pose, period),
-            rays_from_stamp=np.linalg.inv(offset),
-            is_given=is_given,
-            step_covariance=compute_step_covariance(unobserved),
+        if is_given:
+            self._covariance = GIVEN_POSE_COVARIANCE
+        else:
+            covariance = (
+                compute_step_covariance(unobserved)
+                if self._covariance is None
+                else self._covariance
+            )
+            self._covariance = unobserved + propagate_covariance(
+                covariance, previous_from_current, step.twist
+            )
+        self._twist, scan.matches = step.twist, matches
+        scan.rays_from_cloud = compute_relative_pose(offset, scan.rays_from_cloud)
+        scan.motion = Motion(
+            *(world_pose, self._covariance, is_given, None, local_pose, previous_from_current),
+            *(compute_step_covariance(unobserved), self._period),
         )
+        return scan
 
-    def _estimate_step(
-        self,
-        scan: ProjectedScan,
-        pose: np.ndarray | None,
-        period: float | None,
-        sweep: Sweep | None,
-    ) -> _Step:
-        predicted_twist = self._twist
-        if predicted_twist is not None and period and self._period:
-            predicted_twist = predicted_twist * period / self._period
+    def _estimate_step(self, scan: ScanData, pose: np.ndarray | None) -> _Step:
+        predicted_twist, sweep = self._predicted_twist, self._sweep
         if pose is None or self._given_pose is None:
-            return self._register_scan(scan, sweep, predicted_twist, None)
+            return self._align_scan(scan, None)
 
         twist = compute_twist(compute_relative_pose(self._given_pose, pose))
         local_pose = self._local_from_given @ pose
@@ -239,27 +237,18 @@ class EgoMotionEstimator(NoOdometry):
         posed = _Step(local_pose, twist, is_posed=True)
         if not self._monitor.schedule_check(twist, predicted_twist):
             return posed
-        step = self._register_scan(scan, sweep, predicted_twist, local_pose)
-        if np.linalg.norm(twist[3:]) > 1 + MAX_SPEED * (period or MAX_SCAN_PERIOD):
+        step = self._align_scan(scan, local_pose)
+        if np.linalg.norm(twist[3:]) > 1 + MAX_SPEED * (self._period or MAX_SCAN_PERIOD):
             step = step._replace(is_mismatch=True)
         was_suspect = self._monitor.is_suspect
         self._monitor.record_check(PoseStep(self._given_pose, pose, step.twist), step.is_mismatch)
         return step if was_suspect or step.is_mismatch else posed
 
-    def _register_scan(
-        self,
-        scan: ProjectedScan,
-        sweep: Sweep | None,
-        predicted_twist: np.ndarray | None,
-        given: np.ndarray | None,
-    ) -> _Step:
-        samples, predicted = sample_surfaces(scan), None
-        previous = self._registrar.previous.local_from_rays
-        if predicted_twist is not None:  # else neither this scan nor the keyframe is de-skewed
-            predicted = previous @ integrate_twist(predicted_twist)
-            if sweep:
-                points = sweep.deskew_points(samples.points, predicted_twist, samples.indices)
-                samples = samples._replace(points=points)
-        pose, is_mismatch = self._registrar.register_samples(samples, predicted, given)
+    def _align_scan(self, scan: ScanData, given: np.ndarray | None) -> _Step:
+        previous, twist = self._registrar.previous.local_from_rays, self._predicted_twist
+        predicted = None if twist is None else previous @ integrate_twist(twist)
+        pose, is_mismatch = self._registrar.register_samples(
+            sample_surfaces(scan), predicted, given
+        )
         twist = compute_twist(compute_relative_pose(previous, pose))
         return _Step(pose, twist, is_mismatch=is_mismatch)

@@ -10,7 +10,7 @@ from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.odometry.registration import Registration, count_votes, evaluate_pose, refine_pose
 from lidarseg_ros.odometry.surfaces import SurfaceSamples, find_elevated_pixels
 from lidarseg_ros.runtime.jit import kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 _GRID_SIZE, _MAX_SHIFT = 256, 24  # cells of `SurfaceSamples.voxel_size`
 _YAWS = np.radians(np.arange(-24.0, 25, 2))
@@ -19,7 +19,7 @@ _HYPOTHESIS_SAMPLE_COUNT = 400
 _PEAK_COUNT, _PEAK_RADIUS = 3, 2  # hypotheses that ICP refines; cells between them
 
 
-def search_pose(samples: SurfaceSamples, target: ProjectedScan) -> Registration:
+def search_pose(samples: SurfaceSamples, target: ScanData) -> Registration:
     """Find the samples' pose in `target`, among all planar motions within the search limits."""
     up, cell_size = target.ground.up, samples.voxel_size
     level_from_rays = integrate_twist(np.array([up[1], -up[0], 0, 0, 0, 0]))

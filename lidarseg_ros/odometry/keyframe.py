@@ -8,7 +8,7 @@ from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist, me
 from lidarseg_ros.odometry.global_search import search_pose
 from lidarseg_ros.odometry.registration import Registration, evaluate_pose, is_refuted, refine_pose
 from lidarseg_ros.odometry.surfaces import SurfaceSamples
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 _MAX_KEYFRAME_DISTANCE = 6.0  # in units of `SurfaceSamples.voxel_size`
 _MIN_RELATIVE_INLIER_RATIO = 0.7  # of the best against this keyframe, or of the last scan's
@@ -20,7 +20,7 @@ _POSE_TOLERANCE, _RELATIVE_POSE_TOLERANCE = 0.15, 0.04
 class LocalScan(NamedTuple):
     """A scan with its 4x4 pose in the local frame."""
 
-    scan: ProjectedScan
+    scan: ScanData
     local_from_rays: np.ndarray
 
 

@@ -1,15 +1,15 @@
 """Point-to-plane ICP of surface samples against a range image, with projective association."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dsyev
 
 from lidarseg_ros.geometry.poses import integrate_twist, measure_twist
-from lidarseg_ros.geometry.projection import RangeImage, compute_squared_distance
-from lidarseg_ros.geometry.spherical import f32, to_spherical
+from lidarseg_ros.geometry.projection import RangeImage, search_window
+from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import transform_points
-from lidarseg_ros.odometry.surfaces import SurfaceSamples, find_vertical_neighbour
+from lidarseg_ros.odometry.surfaces import SurfaceSamples
 from lidarseg_ros.runtime.jit import kernel
 
 # Lengths are in units of `SurfaceSamples.voxel_size`, which is about 0.5 m in a street.
@@ -22,7 +22,6 @@ _UNOBSERVED_STEP = 3.0  # metres; the deviation of one step along such a directi
 _MIN_VOTES, _MIN_VOTE_FRACTION = 3, 0.01  # a count, plus a fraction of the samples
 _MIN_VOTE_RATIO = 2.0
 _SECTOR_COUNT, _MIN_SECTORS = 24, 4
-_INFINITY_BITS = 0x7F800000  # of a float32
 
 
 class Registration(NamedTuple):
@@ -98,17 +97,17 @@ def _linearise(
 
     Their rows hold the lower triangle of the Hessian, then the gradient.
     """
-    moved = transform_points(samples.points, pose)
-    matches = target.grid.find_pixels(to_spherical(moved))
-    _match_points(moved.ravel(), target.search_points, target.range, target.grid.width, matches)
+    moved, _, pixels = target.grid.project_points(samples.points, pose)
     residuals, system = np.empty(len(moved)), np.zeros((7, 6))
     _build_normal_equations(
         samples.points,
         samples.normals,
         moved,
-        matches,
+        pixels,
         np.ascontiguousarray(pose),
-        target.points,
+        target.search_points,
+        target.beam_steps,
+        target.grid.width,
         scale,
         samples.voxel_size,
         residuals,
@@ -118,40 +117,15 @@ def _linearise(
 
 
 @kernel
-def _match_points(
-    values: np.ndarray,
-    target_values: np.ndarray,
-    target_ranges: np.ndarray,
-    width: int,
-    pixels: np.ndarray,
-) -> None:
-    """Replace each of `pixels` by the nearest in 3D of 3 columns by 3 beams around it, or -1."""
-    for i in range(len(pixels)):
-        pixel: Any = np.int64(pixels[i])
-        if pixel < 0:
-            continue
-        x, y, z = values[4 * i], values[4 * i + 1], values[4 * i + 2]
-        column = np.uint32(pixel) % np.uint32(width)
-        left, right = -1 if column > 0 else width - 1, 1 if column < width - 1 else 1 - width
-        best: Any = _INFINITY_BITS << 32
-        for side in range(3):
-            centre = pixel + (side == 0) * left + (side == 2) * right
-            for step in range(-1, 2):
-                other = find_vertical_neighbour(target_ranges, centre, step * width) if step else -1
-                other = other if other >= 0 else centre
-                squared = compute_squared_distance(target_values, other, x, y, z)
-                best = min(best, np.int64(f32(squared).view(np.uint32)) << 32 | other)
-        pixels[i] = best & 0xFFFFFFFF if best >> 32 < _INFINITY_BITS else -1
-
-
-@kernel
 def _build_normal_equations(
     points: np.ndarray,
     normals: np.ndarray,
     moved: np.ndarray,
-    matches: np.ndarray,
+    pixels: np.ndarray,
     pose: np.ndarray,
-    target_points: np.ndarray,
+    search_points: np.ndarray,
+    beam_steps: np.ndarray,
+    width: int,
     scale: float,
     voxel_size: float,
     residuals: np.ndarray,
@@ -159,16 +133,23 @@ def _build_normal_equations(
 ) -> None:
     unit = 1 / (_LEVER_ARM * voxel_size)
     for i in range(len(points)):
-        a, b, c = normals[i, 0], normals[i, 1], normals[i, 2]
-        residual = squared_distance = 0.0
-        for axis in range(3):
-            difference = moved[i, axis] - target_points[matches[i], axis]
-            residual += difference * (pose[axis, 0] * a + pose[axis, 1] * b + pose[axis, 2] * c)
-            squared_distance += difference * difference
-        squared_distance /= voxel_size * voxel_size
-        if matches[i] < 0 or not squared_distance < 4**2:
+        match, squared = search_window(
+            search_points,
+            beam_steps,
+            width,
+            max(pixels[i], 0),
+            moved[i, 0],
+            moved[i, 1],
+            moved[i, 2],
+        )
+        squared_distance = squared / (voxel_size * voxel_size)
+        if pixels[i] < 0 or not squared_distance < 4**2:
             residuals[i] = np.inf
             continue
+        a, b, c, residual = normals[i, 0], normals[i, 1], normals[i, 2], 0.0
+        for axis in range(3):
+            difference = moved[i, axis] - search_points[4 * match + axis]
+            residual += difference * (pose[axis, 0] * a + pose[axis, 1] * b + pose[axis, 2] * c)
         residuals[i] = residual
         # The error of a normal matters more, the further along the plane the match lies.
         falloff = 1 + residual * residual / (scale * scale)

@@ -3,6 +3,7 @@
 import math
 
 MAX_SCAN_PERIOD = 1.0  # seconds
+DEFAULT_SCAN_PERIOD = 0.1  # seconds between scans whose stamps are missing or equal
 _MIN_SCAN_PERIOD = 0.005  # seconds
 _MAX_GAP = 20_000.0  # seconds
 _UNIT_NAMES = {1e-3: "milliseconds", 1e-6: "microseconds", 1e-9: "nanoseconds"}

@@ -6,7 +6,7 @@ import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 MIN_ELEVATED_HEIGHT = 0.5  # metres above the ground plane
 _MAX_SAMPLE_COUNT = 1000
@@ -25,7 +25,6 @@ class SurfaceSamples(NamedTuple):
 
     points: np.ndarray  # (M, 4) float32
     normals: np.ndarray  # (M, 3) float32 unit vectors
-    indices: np.ndarray  # (M,) of the points in their scan
     voxel_size: float  # metres between samples; it follows the size of the scene
 
     def select_subset(self, max_count: int) -> "SurfaceSamples":
@@ -33,12 +32,11 @@ class SurfaceSamples(NamedTuple):
         return SurfaceSamples(
             self.points.take(rows, 0),
             self.normals.take(rows, 0),
-            self.indices[rows],
             self.voxel_size,
         )
 
 
-def sample_surfaces(scan: ProjectedScan) -> SurfaceSamples:
+def sample_surfaces(scan: ScanData) -> SurfaceSamples:
     """Take at most one point per voxel, so that a vehicle close by cannot outvote the scene."""
     image = scan.image
     ranges = image.range[::37]
@@ -53,9 +51,7 @@ def sample_surfaces(scan: ProjectedScan) -> SurfaceSamples:
     )
     rows = _spread_indices(count, _MAX_SAMPLE_COUNT)
     pixels = pixels.take(rows)
-    return SurfaceSamples(
-        image.points.take(pixels, 0), normals.take(rows, 0), image.source.take(pixels), voxel_size
-    )
+    return SurfaceSamples(image.points.take(pixels, 0), normals.take(rows, 0), voxel_size)
 
 
 def _spread_indices(count: int, max_count: int) -> np.ndarray:
@@ -63,11 +59,13 @@ def _spread_indices(count: int, max_count: int) -> np.ndarray:
     return np.arange(count) if count <= max_count else np.arange(max_count) * count // max_count
 
 
-def find_elevated_pixels(scan: ProjectedScan, stride: int = 1) -> np.ndarray:
+def find_elevated_pixels(scan: ScanData, stride: int = 1) -> np.ndarray:
     """Return the indices of those of every `stride`-th pixel whose points are above the ground."""
-    image = scan.image
-    pixels, ground = np.empty(len(image.range), np.int32), np.array(scan.ground, np.float32)
-    return pixels[: _list_elevated_pixels(image.points, image.range, stride, ground, pixels)]
+    points, (slope_x, slope_y, depth) = scan.image.points[::stride], map(f32, scan.ground)
+    heights = points[:, 2] - slope_x * points[:, 0] - slope_y * points[:, 1] + depth
+    return stride * np.flatnonzero(
+        (heights > MIN_ELEVATED_HEIGHT) & (scan.image.range[::stride] > 0)
+    )
 
 
 @inner_kernel
@@ -78,21 +76,8 @@ def _compute_height(points: np.ndarray, pixel: int, ground: np.ndarray) -> np.fl
     )
 
 
-@kernel
-def _list_elevated_pixels(
-    points: np.ndarray, ranges: np.ndarray, stride: int, ground: np.ndarray, pixels: np.ndarray
-) -> int:
-    count = 0
-    for pixel in range(0, len(ranges), stride):
-        pixels[count] = pixel
-        count += (_compute_height(points, pixel, ground) > MIN_ELEVATED_HEIGHT) & (
-            ranges[pixel] > 0
-        )
-    return count
-
-
 @inner_kernel
-def find_vertical_neighbour(ranges: np.ndarray, pixel: int, offset: int) -> int:
+def _find_vertical_neighbour(ranges: np.ndarray, pixel: int, offset: int) -> int:
     """Return the first filled pixel from `pixel` in steps of `offset`, plus or minus the width."""
     for _ in range(_MAX_PIXEL_GAP + 1):
         pixel += offset
@@ -171,8 +156,8 @@ def _estimate_normal(
         if a or b or c or columns == 1:
             break
         columns = (columns + 2) // 3  # a narrow surface
-    above = find_vertical_neighbour(ranges, pixel - rows * width, -width)
-    below = find_vertical_neighbour(ranges, pixel + rows * width, width)
+    above = _find_vertical_neighbour(ranges, pixel - rows * width, -width)
+    below = _find_vertical_neighbour(ranges, pixel + rows * width, width)
     if not (a or b or c):  # without rings, a row's points on the ground are not collinear
         is_ground = points[pixel, 2] < -0.5 * ground[2]
         for other in (above, below):

@@ -5,7 +5,7 @@ import numpy as np
 from lidarseg_ros.geometry.projection import ImageGrid, build_range_image
 from lidarseg_ros.geometry.spherical import BIN_ELEVATIONS, Spherical
 from lidarseg_ros.model.metadata import ProjectionConfig
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 
 def compute_uniform_rows(
@@ -21,13 +21,13 @@ def compute_columns(azimuth: np.ndarray, width: int, rows_by_order: bool) -> np.
     return np.clip(0.5 * (1 - azimuth / np.pi) * width + offset, 0, width - 0.001)
 
 
-def apply_fixed_projection(scan: ProjectedScan, config: ProjectionConfig) -> ProjectedScan:
+def apply_fixed_projection(scan: ScanData, config: ProjectionConfig) -> None:
     """Reproject `scan` if `config` has `fov`. Angles are exact: such networks notice one pixel."""
     if config.fov is None:
-        return scan
+        return
     fov, rows_by_order = config.fov, config.rows_by_order
     height, width, bin_rows = scan.image.grid
-    valid = scan.spherical.range > 0
+    valid = scan.pixels >= 0
     xyz = np.where(valid[:, None], scan.points[:, :3], np.float32(1))
     distance = np.linalg.norm(xyz, axis=1)
     azimuth, elevation = np.arctan2(xyz[:, 1], xyz[:, 0]), np.arcsin(xyz[:, 2] / distance)
@@ -48,7 +48,7 @@ def apply_fixed_projection(scan: ProjectedScan, config: ProjectionConfig) -> Pro
     image = build_range_image(
         scan.points, spherical.range, visible_pixels, ImageGrid(height, width, bin_rows)
     )
-    return scan._replace(spherical=spherical, image=image, pixels=pixels)
+    scan.spherical, scan.image, scan.pixels = spherical, image, pixels
 
 
 def _assign_rows_by_order(

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.geometry.projection import RangeImage
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.model.metadata import INPUT_CHANNELS, NormalisationConfig
 from lidarseg_ros.runtime.jit import kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 # Row and column offsets that fill an empty pixel, in order: enough for 16 beams on 64 rows.
 _NEIGHBOURS = ((1, 0), (-1, 0), (0, 1), (0, -1), (2, 0), (-2, 0))
@@ -31,7 +30,7 @@ class Correction(NamedTuple):
         return mapped
 
 
-def estimate_correction(scan: ProjectedScan, config: NormalisationConfig) -> Correction:
+def estimate_correction(scan: ScanData, config: NormalisationConfig) -> Correction:
     """Level the ground at `config.ground_z`, and match the intensity quantiles to the config's.
 
     Every increasing intensity scale then gives about the same image, and a constant gives zeros.
@@ -56,13 +55,12 @@ def estimate_correction(scan: ProjectedScan, config: NormalisationConfig) -> Cor
     return Correction(up, z_offset, knots, levels)
 
 
-def build_network_input(
-    image: RangeImage, correction: Correction, means: tuple[float, ...] | None
-) -> np.ndarray:
+def build_network_input(scan: ScanData, config: NormalisationConfig) -> np.ndarray:
     """Return (6, H, W) of `INPUT_CHANNELS`. An empty pixel repeats a neighbour, with `hit` 0.
 
-    With `means`, it holds those instead, unless the sensor leaves many rows empty.
+    With `config.means`, it holds those instead, unless the sensor leaves many rows empty.
     """
+    image, correction, means = scan.image, estimate_correction(scan, config), config.means
     height, width, _ = image.grid
     fills = means is None or np.mean((image.range.reshape(height, -1) > 0).mean(1) < 0.1) > 0.25
     offsets = np.array(
@@ -86,7 +84,7 @@ def _fill_channels(
     channels: np.ndarray,
 ) -> None:
     """An empty pixel takes the first filled one at the flat `offsets` from it."""
-    a, b, c = up[0], up[1], up[2]
+    a, b, c, offset = f32(up[0]), f32(up[1]), f32(up[2]), f32(z_offset)
     for pixel in range(len(ranges)):
         source = np.uint32(pixel)
         if ranges[pixel] == 0:
@@ -97,7 +95,7 @@ def _fill_channels(
                     break
         x, y, z, distance = points[source, 0], points[source, 1], points[source, 2], ranges[source]
         channels[0, pixel], channels[1, pixel], channels[2, pixel] = distance, x, y
-        channels[3, pixel] = x * a + y * b + z * c + z_offset if distance > 0 else 0.0
+        channels[3, pixel] = x * a + y * b + z * c + offset if distance > 0 else f32(0)
         channels[4, pixel], channels[5, pixel] = points[source, 3], ranges[pixel] > 0
 
 

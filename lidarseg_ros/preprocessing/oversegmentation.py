@@ -6,7 +6,7 @@ import numpy as np
 
 from lidarseg_ros.geometry.union_find import find_root
 from lidarseg_ros.runtime.jit import allocating_kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.scan_data import ScanData
 
 GROUP_COUNT = 6  # of classes, whose shares in a segment are among its features
 SEGMENT_FEATURE_COUNT = 15 + GROUP_COUNT
@@ -26,7 +26,7 @@ class Segments(NamedTuple):
     adjacent: np.ndarray  # (S, ADJACENT) those with the longest borders, then -1
 
 
-def oversegment_scan(scan: ProjectedScan, classes: np.ndarray, groups: np.ndarray) -> Segments:
+def oversegment_scan(scan: ScanData, classes: np.ndarray, groups: np.ndarray) -> Segments:
     """`classes` is each pixel's class; `groups` each class's group below `GROUP_COUNT`, or -1."""
     hits = np.flatnonzero(scan.image.range)
     ranges, xyz = scan.image.range[hits], scan.image.points[hits, :3].astype(np.float64)
@@ -75,7 +75,7 @@ def oversegment_scan(scan: ProjectedScan, classes: np.ndarray, groups: np.ndarra
     return Segments(pixel_segments, np.hstack(features).astype(np.float32), *graph)
 
 
-def _link_pixels(scan: ProjectedScan, hits: np.ndarray) -> np.ndarray:
+def _link_pixels(scan: ScanData, hits: np.ndarray) -> np.ndarray:
     """Pair each hit with the first hit to its right and the first below, as indices in `hits`."""
     height, width, _ = scan.image.grid
     hit_indices = np.full((height + 4, width), -1)

@@ -58,12 +58,15 @@ def count_cores() -> int:
     return count or 1
 
 
-def run_partitioned(executor: Executor, task: Callable[[slice], T], size: int) -> tuple[T, T]:
-    """Run `task` on both halves of `range(size)`; the second on `executor`, unless that is busy."""
+def run_partitioned(executor: Executor, task: Callable[[int, slice], T], size: int) -> tuple[T, T]:
+    """Run `task` with the index and the slice of each half of `range(size)`.
+
+    The second half runs on `executor`, unless that is busy.
+    """
     second_half = slice(size // 2, size)
-    future = executor.submit(task, second_half)
-    first_result = task(slice(0, size // 2))
-    return first_result, task(second_half) if future.cancel() else future.result()
+    future = executor.submit(task, 1, second_half)
+    first_result = task(0, slice(0, size // 2))
+    return first_result, task(1, second_half) if future.cancel() else future.result()
 
 
 def prefetch_items(items: Iterable[T], depth: int) -> Iterator[T]:

@@ -3,7 +3,8 @@
 import gc
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from time import monotonic
@@ -58,16 +59,17 @@ def compute_package_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def inline_kernel(function: F) -> F:
-    """Compile a function that kernels call. Inlining lets the calling loop use SIMD."""
-    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
+def needs_compilation(function: Any) -> bool:
+    """Return whether the `kernel` `function` is neither loaded nor in a usable disk cache."""
+    is_cacheable = function.stats.cache_path is not None
+    return is_cacheable and not (function.signatures or function._cache._cache_file._load_index())
 
 
 def inner_kernel(function: F) -> F:
     """Compile a function that kernels call, once for all call sites, without a wrapper.
 
-    LLVM inlines it. Unlike `inline_kernel`, that leaves no reference counting of array arguments
-    in the calling loop, which would prevent vectorisation.
+    LLVM inlines it. Unlike numba's own inlining, that leaves no reference counting of array
+    arguments in the calling loop, which would prevent vectorisation.
     """
     return cast(F, register_jitable(forceinline=True, **_OPTIONS)(function))
 
@@ -80,43 +82,28 @@ def _warn_about_missing_cache() -> None:
     )
 
 
-class CompilationMonitor(event.Listener):
-    """Logs progress while this package's kernels compile. Loading a cached kernel is no event.
-
-    numba calls it under its global compiler lock.
-    """
-
+class _ProgressListener(event.Listener):
     def __init__(self) -> None:
-        self.on_first_cache_miss: Callable[[], object] = lambda: None
-        self._depth = self._kernel_count = 0
-        self._log_time, self._was_collecting = 0.0, False
+        self._kernel_count, self._log_time = 0, monotonic()
 
     def on_start(self, compilation: event.Event) -> None:
-        dispatcher = compilation.data["dispatcher"]
-        module = dispatcher.py_func.__module__ or ""
-        if self._depth:
-            self._depth += 1
-        elif module.startswith("lidarseg_ros."):
-            if not self._kernel_count and dispatcher.stats.cache_path:
-                self.on_first_cache_miss()
-            self._report_progress()
-            self._depth, self._was_collecting = 1, gc.isenabled()
-            gc.disable()  # collections in the compiler take a tenth of its time
-
-    def on_end(self, compilation: event.Event) -> None:
-        if self._depth == 1 and self._was_collecting:
-            gc.enable()
-        self._depth = max(self._depth - 1, 0)
-
-    def _report_progress(self) -> None:
-        if not self._kernel_count:
-            _logger.info("Compiling kernels that are not in the cache")
-            self._log_time = monotonic()
-        elif monotonic() - self._log_time > _PROGRESS_INTERVAL:
+        if monotonic() - self._log_time > _PROGRESS_INTERVAL:
             _logger.info("Compiling kernels: %d done", self._kernel_count)
             self._log_time = monotonic()
-        self._kernel_count += 1
+
+    def on_end(self, compilation: event.Event) -> None:
+        self._kernel_count += compilation.data["dispatcher"].stats.cache_path is not None
 
 
-compilation_monitor = CompilationMonitor()
-event.register("numba:compile", compilation_monitor)
+@contextmanager
+def report_compilation() -> Iterator[None]:
+    """Log the compiler's progress. Garbage collection, a tenth of its time, is paused."""
+    _logger.info("Compiling kernels that are not in the cache")
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with event.install_listener("numba:compile", _ProgressListener()):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()

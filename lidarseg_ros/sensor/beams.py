@@ -5,20 +5,18 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 
 from lidarseg_ros.geometry.spherical import (
     BIN_ELEVATIONS,
     ELEVATION_BIN_COUNT,
     Spherical,
-    get_elevation_bin,
+    f32,
 )
-from lidarseg_ros.runtime.jit import kernel
 
 _OUTLIER_FRACTION = 0.002
 _MIN_BEAMS, _MAX_RINGS = 8, 512
 _MAX_BEAM_BINS = 10
-# Copies of a histogram, so that consecutive points do not wait for each other's store.
-_LANE_COUNT = 4
 _DENSITY_FRACTIONS = np.linspace(0, 1, 17)  # of the field of view
 _MAX_VIEW_SPAN, _HORIZON_BAND = 70.0, (-42.0, 26.0)  # degrees
 
@@ -63,6 +61,15 @@ class Beams(NamedTuple):
         return np.minimum(np.maximum(rows, 0), height - 1)
 
 
+def measure_view(counts: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest elevation, in degrees, of a histogram without outliers."""
+    cumulative_counts = counts.cumsum()
+    outlier_count = _OUTLIER_FRACTION * cumulative_counts[-1]
+    limits = [math.ceil(outlier_count), math.ceil(cumulative_counts[-1] - outlier_count)]
+    bottom, top = BIN_ELEVATIONS[cumulative_counts.searchsorted(limits)].tolist()
+    return bottom, top
+
+
 def estimate_beams(
     spherical: Spherical,
     ring: np.ndarray | None,
@@ -71,10 +78,7 @@ def estimate_beams(
 ) -> Beams:
     """Use `ring`, else histogram peaks. `bottom` and `top`, in degrees, override the estimate."""
     counts = _compute_histogram(spherical)
-    cumulative_counts = counts.cumsum()
-    outlier_count = _OUTLIER_FRACTION * cumulative_counts[-1]
-    limits = [math.ceil(outlier_count), math.ceil(cumulative_counts[-1] - outlier_count)]
-    ends = BIN_ELEVATIONS[cumulative_counts.searchsorted(limits)]
+    ends = measure_view(counts)
     elevations = None
     if bottom is None and top is None:
         elevations = None if ring is None else _estimate_ring_elevations(spherical, ring)
@@ -88,9 +92,10 @@ def estimate_beams(
 
 def _estimate_ring_elevations(spherical: Spherical, ring: np.ndarray) -> np.ndarray | None:
     """Return None if `ring` does not separate beams: a constant, or a rosette's line number."""
-    sums = np.zeros((_MAX_RINGS, 3))
-    _sum_by_ring(spherical.range, spherical.elevation, ring, sums)
-    count, total, squares = sums[sums[:, 0] > 0].T
+    is_valid = (spherical.range > 0) & (ring >= 0) & (ring < _MAX_RINGS)
+    ring, elevation = ring[is_valid], spherical.elevation[is_valid].astype(np.float64)
+    sums = np.array([np.bincount(ring, weights) for weights in (None, elevation, elevation**2)])
+    count, total, squares = sums[:, sums[0] > 0]
     means = total / count
     variances, means = np.abs(squares / count - means * means), np.array(sorted({*means.tolist()}))
     if len(means) < _MIN_BEAMS:
@@ -100,8 +105,11 @@ def _estimate_ring_elevations(spherical: Spherical, ring: np.ndarray) -> np.ndar
 
 
 def _find_elevation_peaks(counts: np.ndarray) -> np.ndarray | None:
-    runs = np.zeros((4, ELEVATION_BIN_COUNT // 2))
-    runs = runs[:, : _find_peak_runs(counts, runs)]
+    # Runs of bins that reach a tenth of the maximum around them.
+    is_peak = (counts > 2) & (counts > 0.1 * maximum_filter1d(counts, 13))
+    starts, ends = np.flatnonzero(np.diff(is_peak, prepend=False, append=False)).reshape(-1, 2).T
+    sums = np.pad(np.cumsum([counts, counts * BIN_ELEVATIONS], axis=1), [(0, 0), (1, 0)])
+    runs = np.array([starts, ends, *(sums[:, ends] - sums[:, starts])])
     starts, ends, sizes, moments = runs[:, runs[2] > 0.01 * runs[2].max(initial=0)]
     if len(sizes) < _MIN_BEAMS or (ends - starts).max() > _MAX_BEAM_BINS:
         return None
@@ -119,60 +127,6 @@ def _find_elevation_peaks(counts: np.ndarray) -> np.ndarray | None:
 
 def _compute_histogram(spherical: Spherical) -> np.ndarray:
     """Return the number of valid points in each elevation bin."""
-    lanes = np.zeros((_LANE_COUNT, ELEVATION_BIN_COUNT + 1), np.int32)
-    slots = np.empty(len(spherical.range), np.uint16)
-    _count_elevations(spherical.range, spherical.elevation, slots, lanes.reshape(-1))
-    return lanes[:, :-1].sum(axis=0, dtype=np.int64)
-
-
-@kernel
-def _count_elevations(
-    ranges: np.ndarray, elevations: np.ndarray, slots: np.ndarray, lanes: np.ndarray
-) -> None:
-    """The last bin of each lane takes the invalid points. `slots` is scratch memory."""
-    for i in range(len(ranges)):  # a separate loop, so that it vectorises
-        index = get_elevation_bin(elevations[i])
-        index = index if ranges[i] > 0 else np.uint32(ELEVATION_BIN_COUNT)
-        slots[i] = index + (i & _LANE_COUNT - 1) * (ELEVATION_BIN_COUNT + 1)
-    for i in range(len(ranges)):
-        lanes[slots[i]] += 1
-
-
-@kernel
-def _find_peak_runs(counts: np.ndarray, runs: np.ndarray) -> int:
-    """Return the number of runs of bins that reach a tenth of the maximum around them.
-
-    The rows of the zeroed `runs` receive their start, end, point count and sum of elevations.
-    """
-    run_count, end = 0, -1
-    for index in range(len(counts)):
-        if counts[index] <= 2:
-            continue
-        maximum = 0
-        for neighbour in range(max(index - 6, 0), min(index + 7, len(counts))):
-            maximum = max(maximum, counts[neighbour])
-        if counts[index] > 0.1 * maximum:
-            if index != end:
-                runs[0, run_count] = index
-                run_count += 1
-            runs[1, run_count - 1] = end = index + 1
-            runs[2, run_count - 1] += counts[index]
-            runs[3, run_count - 1] += counts[index] * BIN_ELEVATIONS[index]
-    return run_count
-
-
-@kernel
-def _sum_by_ring(
-    ranges: np.ndarray, elevations: np.ndarray, ring: np.ndarray, sums: np.ndarray
-) -> None:
-    """Add the point count, the elevations and their squares to each ring's row of `sums`."""
-    # A cloud may be ordered by ring. Its quarters are interleaved, so that stores are independent.
-    quarter = (len(ranges) + 3) // 4
-    for start in range(quarter):
-        for part in range(4):
-            i = np.uint64(part * quarter + start)
-            if i < np.uint64(len(ranges)) and ranges[i] > 0 and np.uint32(ring[i]) < _MAX_RINGS:
-                row, elevation = np.uint32(ring[i]), np.float64(elevations[i])
-                sums[row, 0] += 1
-                sums[row, 1] += elevation
-                sums[row, 2] += elevation * elevation
+    positions = spherical.elevation[spherical.range > 0] * f32(ELEVATION_BIN_COUNT / math.pi)
+    bins = (positions + f32(ELEVATION_BIN_COUNT / 2)).astype(np.intp)
+    return np.bincount(bins.clip(0, ELEVATION_BIN_COUNT - 1), minlength=ELEVATION_BIN_COUNT)

@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.geometry.spherical import Spherical, f32
-from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.scan_data import ScanData
 
 SECTOR_COUNT = 72
 _CLOSE_RANGE = 0.35  # metres; a nearer return is of something that covers the sensor
 _MIN_SHARE = 0.2  # of a sector's usual returns; also of the fullest sector's, to be expected at all
 _MIN_SECTOR_COUNT = 3  # of a fault
-_MIN_VISIBLE_COUNT, _MIN_VISIBLE_SHARE = 100, 0.05  # points, and of the usual points
+_MIN_VISIBLE_COUNT, _MIN_VISIBLE_SHARE = 100, 0.05  # pixels, and of the usual pixels
 _MAX_SCAN_COUNT = 500  # that the usual returns are the mean of
-_CLOSE, _BELOW, _ABOVE = range(3)  # kinds of return
 _DIRECTIONS = (
     "rear",
     "rear right",
@@ -38,14 +36,14 @@ class Visibility(NamedTuple):
     is_blind: bool = False  # next to nothing is in view
 
 
-def count_returns(spherical: Spherical, own_indices: np.ndarray) -> np.ndarray:
-    """Return (SECTOR_COUNT, 3) counts by kind. The robot's `own_indices` cover nothing."""
-    counts, own_counts = np.zeros((2, SECTOR_COUNT, 3), np.int64)
-    _count_returns(*spherical, counts)
-    ranges, azimuths, elevations = (values[own_indices] for values in spherical)
-    _count_returns(ranges, azimuths, elevations, own_counts)
-    counts[:, _CLOSE] -= own_counts[:, _CLOSE]
-    return counts
+def _count_returns(scan: ScanData) -> np.ndarray:
+    """Return (3, SECTOR_COUNT) counts of pixels: close, else below or above the horizon."""
+    _, width, rows = scan.image.grid
+    ranges, horizon = scan.return_ranges.reshape(-1, width), rows[len(rows) // 2]
+    is_far = (ranges > _CLOSE_RANGE).view(np.uint8)
+    masks = (ranges > 0).view(np.uint8) - is_far, is_far[horizon + 1 :], is_far[: horizon + 1]
+    sectors = SECTOR_COUNT - 1 - (2 * np.arange(width) + 1) * SECTOR_COUNT // (2 * width)
+    return np.array([np.bincount(sectors, m.sum(0, np.uint16), SECTOR_COUNT) for m in masks])
 
 
 class CoverageMonitor:
@@ -59,17 +57,12 @@ class CoverageMonitor:
         """Expect no more of any sector than the next scan's fullest gives: the sensor changed."""
         self._is_rescaled = True
 
-    def check_counts(
-        self, counts: np.ndarray, scene_count: int, cloud_from_rays: np.ndarray
-    ) -> Visibility:
-        """Compare the `count_returns` of a scan with the usual ones, and learn from them.
-
-        `scene_count` is the number of valid points that are not on the robot.
-        """
-        close, below, above = counts.T
-        total = min(below.sum() + above.sum(), scene_count)
+    def check_scan(self, scan: ScanData) -> Visibility:
+        """Compare the returns of `scan` with the usual ones, and learn from them."""
+        close, below, above = _count_returns(scan)
+        total = np.count_nonzero(scan.image.range > _CLOSE_RANGE)
         if self._is_rescaled:
-            self._usual, self._usual_total = np.minimum(self._usual, below.max()), total
+            self._usual, self._usual_total = np.minimum(self._usual, below.max()), float(total)
             self._is_rescaled = False
         if total < max(_MIN_VISIBLE_COUNT, _MIN_VISIBLE_SHARE * self._usual_total):
             message = "Next to nothing is in view, so no obstacles are published. Check the sensor"
@@ -86,13 +79,14 @@ class CoverageMonitor:
         self._scan_count = min(self._scan_count + 1, _MAX_SCAN_COUNT)
         self._usual += ~(is_silent | is_blocked) * (below - self._usual) / self._scan_count
         self._usual_total += (total - self._usual_total) / self._scan_count
+        rotation = scan.rays_from_cloud[:3, :3].T
         faults = {
             "gives no returns": is_silent,
             f"is blocked within {_CLOSE_RANGE} m": is_blocked,
         }
         return Visibility(
             tuple(
-                f"The sensor is blind: the sector {_describe_sector(*run, cloud_from_rays)} {fault}"
+                f"The sensor is blind: the sector {_describe_sector(*run, rotation)} {fault}"
                 for fault, mask in faults.items()
                 for run in _find_runs(mask)
             )
@@ -117,13 +111,3 @@ def _describe_sector(first: int, length: int, cloud_from_rays: np.ndarray) -> st
     start, end = (round((azimuth + side * half_width + 180) % 360 - 180) for side in (-1, 1))
     direction = _DIRECTIONS[round(azimuth / 45 + 4) % len(_DIRECTIONS)]
     return f"from {start} to {end} degrees ({direction})"
-
-
-@kernel
-def _count_returns(
-    ranges: np.ndarray, azimuths: np.ndarray, elevations: np.ndarray, counts: np.ndarray
-) -> None:
-    for i in range(len(ranges)):
-        position = (azimuths[i] + f32(math.pi)) * f32(SECTOR_COUNT / math.tau)
-        kind = _CLOSE if ranges[i] < _CLOSE_RANGE else _BELOW + (elevations[i] >= 0)
-        counts[min(max(int(position), 0), SECTOR_COUNT - 1), kind] += ranges[i] > 0

@@ -8,11 +8,13 @@ the sensor, and stay fixed in the ray frame over `CONFIRMATION_DISTANCE` of trav
 
 import numpy as np
 
-from lidarseg_ros.geometry.spherical import f32, load_point, to_spherical
-from lidarseg_ros.geometry.union_find import find_root
-from lidarseg_ros.geometry.voxel_keys import compute_voxel_keys
+from lidarseg_ros.geometry.ground_plane import GroundPlane
+from lidarseg_ros.geometry.spherical import f32, to_spherical
+from lidarseg_ros.geometry.union_find import find_root, join_nodes
+from lidarseg_ros.geometry.voxel_keys import compute_voxel_keys, unpack_voxel_keys
 from lidarseg_ros.runtime.jit import kernel
-from lidarseg_ros.sensor.ground_plane import GroundPlane
+from lidarseg_ros.scan_data import ScanData
+from lidarseg_ros.sensor.ingest import EgoMask
 
 HOUSING_RADIUS = 0.25  # metres; drivers put rays without a return here
 CONFIRMATION_DISTANCE = 5.0  # metres
@@ -23,7 +25,7 @@ _MAX_RADIUS, _CELL_SIZE = 2.8, 0.04
 SEARCH_RADIUS = _MAX_RADIUS + 0.3  # points farther from the z axis are never read
 _MAX_CELL_THICKNESS, _MAX_CELL_RISE = 0.1, 0.06  # metres, within a level cell and to the next
 _MAX_PERSON_WIDTH = 0.85  # metres, the diagonal of the bounding box of a person's cross-section
-_SECTOR_COUNT, _MIN_ROOF_SECTORS = 24, 7
+_SECTOR_COUNT, _MIN_ROOF_SECTORS, _MIN_ROOF_PIXELS = 24, 7, 50
 
 
 class EgoVehicleFilter:
@@ -33,18 +35,29 @@ class EgoVehicleFilter:
         self._keys = np.zeros(0, np.int64)  # sorted
         self._distances = np.zeros(0)  # of travel with each voxel occupied, less the penalties
         self._confirmed_keys = self._keys
+        self._radius, self._travel = HOUSING_RADIUS, 0.0  # the latter since the last update
 
-    def find_points(self, points: np.ndarray) -> np.ndarray:
-        """Return the indices of the points in the sensor's housing or in a confirmed voxel."""
-        if not len(self._confirmed_keys):
-            near = find_points_within(points, HOUSING_RADIUS)
-            return near[_is_in_housing(points[near])] if len(near) else near
-        near = find_points_within(points, _MAX_RADIUS)
-        xyz = points[near, :3]
-        return near[
-            _is_in_housing(xyz)
-            | np.isin(compute_voxel_keys(xyz, _VOXEL_SIZE), self._confirmed_keys)
-        ]
+    def get_mask(self) -> EgoMask:
+        return EgoMask(self._radius, self.mask_points, is_stated=False)
+
+    def mask_points(self, points: np.ndarray) -> np.ndarray:
+        """Return which points are in the sensor's housing or in a confirmed voxel."""
+        xyz = points[:, :3]
+        is_ego = np.einsum("ij,ij->i", xyz, xyz) < HOUSING_RADIUS**2
+        if len(confirmed := self._confirmed_keys):
+            keys = compute_voxel_keys(xyz, _VOXEL_SIZE)
+            is_ego |= confirmed.take(confirmed.searchsorted(keys), mode="clip") == keys
+        return is_ego
+
+    def add_scan(self, scan: ScanData, distance: float) -> None:
+        """Update the voxels after each `_MAX_STEP` of travel, if anything is near enough."""
+        self._travel += distance
+        if self._travel < 0.9 * _MAX_STEP or not scan.is_ground_detected:
+            return
+        ranges, self._travel, travel = scan.image.range, 0.0, self._travel
+        near_count = np.count_nonzero((ranges > 0) & (ranges < 0.9 * scan.ground.height))
+        if len(self._keys) or near_count >= _MIN_ROOF_PIXELS:
+            self.update_voxels(scan.points, find_roof_candidates(scan.points, scan.ground), travel)
 
     def update_voxels(self, points: np.ndarray, candidates: np.ndarray, distance: float) -> None:
         """Add a scan taken `distance` metres after the last, with its `find_roof_candidates`."""
@@ -58,6 +71,8 @@ class EgoVehicleFilter:
         self._keys = keys[distances > 0]
         self._distances = distances[distances > 0].clip(max=2 * CONFIRMATION_DISTANCE)
         self._confirmed_keys = self._keys[self._distances >= CONFIRMATION_DISTANCE]
+        x, y, _ = np.abs(unpack_voxel_keys(self._confirmed_keys, np.zeros(3))).T + 1
+        self._radius = max(HOUSING_RADIUS, _VOXEL_SIZE * float(np.hypot(x, y).max(initial=0)))
 
 
 def find_roof_candidates(points: np.ndarray, ground: GroundPlane) -> np.ndarray:
@@ -72,22 +87,12 @@ def _compute_dilated_keys(xyz: np.ndarray) -> np.ndarray:
     return np.unique(np.unique(compute_voxel_keys(xyz, _VOXEL_SIZE))[:, None] + [-1, 0, 1])
 
 
-def _is_in_housing(points: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(points[:, :3], axis=1) < HOUSING_RADIUS
-
-
 def find_points_within(points: np.ndarray, radius: float) -> np.ndarray:
     """Return the indices of the points within `radius` metres of the z axis, below 1 km."""
-    mask = np.empty(len(points), np.bool_)
-    _mask_cylinder(points.reshape(-1), float(radius) ** 2, mask)
-    return mask.nonzero()[0]
-
-
-@kernel
-def _mask_cylinder(values: np.ndarray, squared_radius: float, mask: np.ndarray) -> None:
-    for i in range(len(mask)):
-        x, y, z = load_point(values, i)
-        mask[i] = (x * x + y * y < f32(squared_radius)) & (abs(z) < f32(1000))
+    x, y, z, _ = points.T
+    with np.errstate(over="ignore", invalid="ignore"):
+        indices = np.flatnonzero(x * x + y * y < radius * radius)
+    return indices[np.abs(z[indices]) < 1000]
 
 
 def _surrounds_sensor(azimuths: np.ndarray) -> bool:
@@ -148,6 +153,6 @@ def _link_level_cells(
             for offset in (1, side - 1, side, side + 1):
                 j = grid[cells[i] - offset]
                 if j >= 0 and abs(tops[i] + bottoms[i] - tops[j] - bottoms[j]) < 2 * _MAX_CELL_RISE:
-                    parents[find_root(parents, i)] = find_root(parents, j)
+                    join_nodes(parents, find_root(parents, i), j)
     for i in range(len(cells)):
         parents[i] = find_root(parents, i)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT
 from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import build_levelling_transform, transform_points
-from lidarseg_ros.sensor.ground_plane import MIN_SENSOR_HEIGHT
 from lidarseg_ros.sensor.planes import Plane
 
 _SENSOR_AXIS_WEIGHT = 1.5  # sensors are mostly upright or inverted

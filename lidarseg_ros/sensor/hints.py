@@ -20,7 +20,6 @@ class MountingHints(NamedTuple):
     viewpoint: np.ndarray | None = None
     up: np.ndarray | None = None
     pose: np.ndarray | None = None
-    base: np.ndarray | None = None
 
     @property
     def has_viewpoint(self) -> bool:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from lidarseg_ros.geometry.ground_plane import GroundPlane
 from lidarseg_ros.geometry.transforms import build_translation, transform_points
 from lidarseg_ros.sensor.floor import UpPrior
-from lidarseg_ros.sensor.ground_plane import GroundPlane
 from lidarseg_ros.sensor.hints import MountingHints
 from lidarseg_ros.sensor.mounting import (
     Mounting,
@@ -50,17 +50,12 @@ class SensorLocator:
         """(3,) the sensor's position in the cloud's frame."""
         return np.asarray(-self.rays_from_cloud[:3, 3] @ self.rays_from_cloud[:3, :3])
 
-    def get_base_from_rays(self, hints: MountingHints) -> np.ndarray:
-        """Without `hints.base`, the vehicle's frame is the cloud's, unless that is a map frame."""
-        if hints.base is not None:
-            return np.linalg.inv(self.rays_from_cloud @ hints.base)
+    def get_base_from_rays(self, cloud_from_base: np.ndarray | None) -> np.ndarray:
+        """By default, the vehicle's frame is the cloud's, unless that is a map frame."""
+        if cloud_from_base is not None:
+            return np.linalg.inv(self.rays_from_cloud @ cloud_from_base)
         is_fixed = self._tracking_scans or self._is_map_frame()
         return np.eye(4) if is_fixed else np.linalg.inv(self.rays_from_cloud)
-
-    def transform_cloud(self, points: np.ndarray, hints: MountingHints) -> np.ndarray:
-        """Return `points` (N, 4) in the ray frame."""
-        frame = self.rays_from_cloud @ build_translation(hints.offset)
-        return transform_points(points, frame, keep_zeros=True)
 
     def track_frame(self, points: np.ndarray, hints: MountingHints) -> bool:
         """Move the ray frame with the sensor. Return False if that needs `search_frame`."""

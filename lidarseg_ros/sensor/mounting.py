@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.errors import LidarsegError
+from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.geometry.transforms import build_levelling_transform, transform_points
 from lidarseg_ros.sensor.floor import UpPrior, select_floor
-from lidarseg_ros.sensor.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.sensor.origin import compute_occlusion, estimate_origin_by_spacing, refine_origin
 from lidarseg_ros.sensor.planes import Plane, find_planes
 from lidarseg_ros.sensor.ray_frame import MIN_SHARPNESS, estimate_ray_frame, measure_sharpness

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lidarseg_ros.sensor.projected_scan import ProjectedScan
+from lidarseg_ros.geometry.spherical import Spherical
+from lidarseg_ros.scan_data import ScanData
+from lidarseg_ros.sensor.beams import Beams
 
 
 @dataclass(frozen=True)
@@ -68,30 +70,26 @@ def _is_within_factor(first: float | None, second: float | None, factor: float) 
     return first <= second * factor and second <= first * factor
 
 
-def build_profile(scan: ProjectedScan, frame: np.ndarray) -> SensorProfile:
-    """`frame` is the 4x4 transform from the cloud's frame to the ray frame."""
-    valid = scan.spherical.range > 0
-    valid[scan.roof_candidates] = False
-    azimuth = np.degrees(scan.spherical.azimuth[valid]) + 180
-    elevation = np.degrees(scan.spherical.elevation[valid])
-    elevations = scan.beams.elevations
-    beams, step = _estimate_scan_pattern(azimuth, elevation)
+def build_profile(
+    scan: ScanData, view: Beams, scene: Spherical, ego_point_count: int
+) -> SensorProfile:
+    """`scene` is the scan's points, with range 0 for those that may be on the ego vehicle."""
+    valid, elevations = scene.range > 0, view.elevations
+    azimuth = np.degrees(scene.azimuth[valid]) + 180
+    beams, step = _estimate_scan_pattern(azimuth, np.degrees(scene.elevation[valid]))
     intensity = scan.image.points[scan.image.range > 0, 3]
-    x, y, z = np.linalg.inv(frame)[:3, 3].tolist()
+    x, y, z = np.linalg.inv(scan.rays_from_cloud)[:3, 3].tolist()
     return SensorProfile(
         beams=beams if elevations is None else len(elevations),
         beams_counted=elevations is not None,
-        elevations=(scan.beams.bottom, scan.beams.top)
-        if elevations is None
-        else (*elevations.tolist(),),
+        elevations=(view.bottom, view.top) if elevations is None else (*elevations.tolist(),),
         horizontal_view=3.0 * len(np.unique(azimuth // 3 % 120)),
         horizontal_step=step if beams or elevations is not None else None,
         origin=(x, y, z),
-        height=scan.ground.height if scan.ground_detected else None,
+        height=scan.ground.height if scan.is_ground_detected else None,
         tilt=math.degrees(scan.ground.tilt),
         intensity=float(intensity.max()) if (intensity != intensity[:1]).any() else None,
-        body_share=scan.ego_point_count
-        / (scan.ego_point_count + int(np.count_nonzero(scan.spherical.range))),
+        body_share=ego_point_count / (ego_point_count + int(np.count_nonzero(scan.pixels >= 0))),
     )
 
 

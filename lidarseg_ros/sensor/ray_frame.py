@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
+from lidarseg_ros.geometry.ground_plane import GroundPlane, estimate_ground_plane
 from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.runtime.jit import kernel
-from lidarseg_ros.sensor.ground_plane import GroundPlane, estimate_ground_plane
 from lidarseg_ros.sensor.sampling import sample_by_hash
 
 _MAX_LEVEL_TILT = math.radians(3)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lidarseg_ros.runtime.jit import allocating_kernel, inline_kernel
+from lidarseg_ros.runtime.jit import allocating_kernel, inner_kernel
 from lidarseg_ros.simulation.sensors import Sensor
 
 BOX, CYLINDER, ELLIPSOID = range(3)
@@ -95,13 +95,13 @@ def _compute_directions(azimuths: np.ndarray, elevations: np.ndarray) -> np.ndar
     return np.stack(np.broadcast_arrays(*parts), axis=-1)
 
 
-@inline_kernel
+@inner_kernel
 def _intersect_slab(origin: float, direction: float) -> tuple[float, float]:
     first, second = (-1 - origin) / direction, (1 - origin) / direction
     return min(first, second), max(first, second)
 
 
-@inline_kernel
+@inner_kernel
 def _solve_quadratic(a: float, half_b: float, c: float) -> tuple[float, float]:
     discriminant = half_b * half_b - a * c
     if discriminant < 0:
@@ -110,7 +110,7 @@ def _solve_quadratic(a: float, half_b: float, c: float) -> tuple[float, float]:
     return (-half_b - root) / a, (-half_b + root) / a
 
 
-@inline_kernel
+@inner_kernel
 def multiply_vector(matrices: np.ndarray, index: int, x: float, y: float, z: float) -> Vector:
     """The product of `matrices[index]` and (x, y, z)."""
     return (
@@ -120,7 +120,7 @@ def multiply_vector(matrices: np.ndarray, index: int, x: float, y: float, z: flo
     )
 
 
-@inline_kernel
+@inner_kernel
 def intersect_unit_solid(shape: int, origin: Vector, direction: Vector) -> tuple[float, float]:
     """The ray parameters of entry and exit for the primitive that spans -1 to 1 on each axis.
 

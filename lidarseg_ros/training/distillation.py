@@ -19,13 +19,13 @@ from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.geometry.voxel_keys import compute_voxel_keys
 from lidarseg_ros.inference.engine import Engine
 from lidarseg_ros.inference.loading import load_engine
+from lidarseg_ros.inference.predictors import create_predictor
 from lidarseg_ros.inputs import InputScan
 from lidarseg_ros.io.atomic import write_atomically
 from lidarseg_ros.model.classes import SemanticClass, get_group_ids
 from lidarseg_ros.preprocessing.preprocessor import ScanPreprocessor
-from lidarseg_ros.runtime.concurrency import InlineExecutor, count_cores
+from lidarseg_ros.runtime.concurrency import count_cores
 from lidarseg_ros.settings import SegmenterSettings
-from lidarseg_ros.stages import create_predictor
 from lidarseg_ros.training.recorded_scans import RecordedScan
 from lidarseg_ros.training.targets import SECOND_CLASS_MASK, encode_soft_targets, get_target_rows
 from lidarseg_ros.training.transforms.pose import build_yaw_matrix
@@ -105,9 +105,10 @@ class Teacher:
         total = np.zeros((len(names), len(points)), np.float32)
         for view in _VIEWS:
             scan = preprocessor.process_scan(InputScan(transform_points(points, view)))
-            scores = create_predictor(engine, "none", InlineExecutor()).predict_logits(scan)
-            columns = scores.point_columns
-            total += softmax(scores.logits, axis=0).take(columns, axis=1) * (columns >= 0)
+            create_predictor(engine, "none").predict_logits(scan)
+            sites = scan.point_sites if len(scan.point_sites) else scan.find_point_pixels()
+            logits = scan.logits / np.float32(engine.metadata.temperature)
+            total += softmax(logits, axis=0).take(sites, axis=1) * (sites >= 0)
         probabilities = np.zeros((len(points), len(classes)), np.float32)
         for index, teacher_index in shared:
             probabilities[:, index] = total[teacher_index] / len(_VIEWS)

@@ -37,6 +37,6 @@ class FalsePositiveMiner:
         with torch.no_grad():
             logits = self._network(torch.from_numpy(preprocessed.network_input)[None])[0]
         probabilities = logits.softmax(0)[self._indices].sum(0).flatten().numpy()
-        indices = preprocessed.projected.image.source[probabilities > _MIN_PROBABILITY]
+        indices = preprocessed.image.source[probabilities > _MIN_PROBABILITY]
         indices = indices[indices >= 0]
         return Scan(scan.points[indices], scan.targets[indices])

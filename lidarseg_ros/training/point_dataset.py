@@ -14,7 +14,7 @@ from lidarseg_ros.model.point_input import (
     SampledPoints,
 )
 from lidarseg_ros.preprocessing.point_sampler import PointSampler
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan
+from lidarseg_ros.scan_data import ScanData
 from lidarseg_ros.training.config import TrainingConfig
 from lidarseg_ros.training.range_dataset import RangeCropDataset, Sample
 from lidarseg_ros.training.sources import ScanPool
@@ -44,13 +44,11 @@ class PointCropDataset(RangeCropDataset):
         rotate_channels(rows, self._apply_random_yaw(images, step)[rows[:, SAMPLE].astype(int)])
         return images, targets, rows
 
-    def mask_crop(self, scan: PreprocessedScan, margin: float = 0.0) -> np.ndarray:
+    def mask_crop(self, scan: ScanData, margin: float = 0.0) -> np.ndarray:
         """Mask the points within the crop's azimuths, widened by `margin` radians."""
-        return np.abs(scan.projected.spherical.azimuth) < self._bearings[1] + margin
+        return np.abs(scan.spherical.azimuth) < self._bearings[1] + margin
 
-    def crop_points(
-        self, scan: PreprocessedScan, targets: np.ndarray, sampled: SampledPoints
-    ) -> Sample:
+    def crop_points(self, scan: ScanData, targets: np.ndarray, sampled: SampledPoints) -> Sample:
         image, (rows, _, indices) = self.crop_input(scan), sampled
         if not len(indices):  # a narrow field of view may miss the crop
             rows = np.zeros((2 * self._spec.scans, POINT_COLUMN_COUNT), np.float32)
@@ -64,7 +62,7 @@ class PointCropDataset(RangeCropDataset):
             window = self._draw_window(random)
         else:
             window = [(self._draw_scan(random, visible_row), np.eye(4))]
-        sampler = PointSampler(self._spec)
+        sampler = PointSampler(self._spec, self._config.model)
         for age, scan in zip(range(len(window))[::-1], self.preprocess_scans(window), strict=True):
             sampled = sampler.sample_points(scan, self.mask_crop(scan, _AZIMUTH_MARGIN * age))
         image, targets, rows = self.crop_points(scan, window[-1][0].targets, sampled)

@@ -11,12 +11,12 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lidarseg_ros.evaluation.benchmark_classes import BenchmarkSegmenter
 from lidarseg_ros.evaluation.runner import evaluate_segmenter
 from lidarseg_ros.io.atomic import write_atomically
 from lidarseg_ros.io.datasets import find_labelled_scans
 from lidarseg_ros.networks import get_base_network
 from lidarseg_ros.networks.serialisation import save_weights
+from lidarseg_ros.segmenter import Segmenter
 from lidarseg_ros.training.config import TrainingConfig
 from lidarseg_ros.training.held_out import hide_sensor_lines, limit_scans
 from lidarseg_ros.training.module import SegmentationModule, TrainingModule
@@ -80,6 +80,6 @@ class CheckpointCallback(Callback):
 
     def _compute_validation_miou(self, weights: Path, device: str) -> float:
         temporal = "convlstm" if self._trains_units else "bayes" * self._reads_history or "none"
-        segmenter = BenchmarkSegmenter(weights, temporal, device, threads=torch.get_num_threads())
+        segmenter = Segmenter(weights, temporal, device, threads=torch.get_num_threads())
         with hide_sensor_lines():
             return evaluate_segmenter(segmenter, self._validation).confusion.compute_mean_iou()

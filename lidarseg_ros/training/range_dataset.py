@@ -7,7 +7,8 @@ from torch.utils.data import Dataset
 
 from lidarseg_ros.inputs import InputScan
 from lidarseg_ros.model.classes import UNLABELLED, get_macro_indices
-from lidarseg_ros.preprocessing.preprocessor import PreprocessedScan, ScanPreprocessor
+from lidarseg_ros.preprocessing.preprocessor import ScanPreprocessor
+from lidarseg_ros.scan_data import ScanData
 from lidarseg_ros.settings import SegmenterSettings
 from lidarseg_ros.training.config import TrainingConfig
 from lidarseg_ros.training.sources import ScanPool
@@ -54,18 +55,18 @@ class RangeCropDataset(Dataset[Sample]):
         self._apply_random_yaw(images, step)
         return images, targets
 
-    def preprocess_scans(self, window: Window) -> Iterator[PreprocessedScan]:
+    def preprocess_scans(self, window: Window) -> Iterator[ScanData]:
         """Preprocess consecutive ray-frame scans as inference does."""
         preprocessor = ScanPreprocessor(self._config.model, _DEFAULT_SETTINGS, in_ray_frame=True)
         return (preprocessor.process_scan(InputScan(scan.points, pose)) for scan, pose in window)
 
-    def crop_input(self, scan: PreprocessedScan) -> np.ndarray:
+    def crop_input(self, scan: ScanData) -> np.ndarray:
         """Return the columns of the network input around the +x axis."""
         return scan.network_input[..., self._columns]
 
-    def crop_targets(self, scan: PreprocessedScan, targets: np.ndarray) -> np.ndarray:
+    def crop_targets(self, scan: ScanData, targets: np.ndarray) -> np.ndarray:
         """Return the same columns of the pixels' targets, given the points' `targets` (N,)."""
-        image = scan.projected.image
+        image = scan.image
         source = image.source.reshape(image.grid[:2])[:, self._columns]
         return np.append(targets, np.int32(UNLABELLED))[source]
 
@@ -98,7 +99,7 @@ class RangeCropDataset(Dataset[Sample]):
         return self._crop_scan(preprocessed, scan.targets, random)
 
     def _crop_scan(
-        self, scan: PreprocessedScan, targets: np.ndarray, random: np.random.Generator
+        self, scan: ScanData, targets: np.ndarray, random: np.random.Generator
     ) -> Sample:
         channels = self.crop_input(scan)
         perturb_channels([channels], self._config.augmentation.no_intensity, random)

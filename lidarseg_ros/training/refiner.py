@@ -56,15 +56,14 @@ class SegmentGraphDataset(Dataset[Sample]):
         model = self._engine.metadata
         preprocessor = ScanPreprocessor(model, self._settings, in_ray_frame=True)
         preprocessed = preprocessor.process_scan(InputScan(points))
-        projected = preprocessed.projected
         predicted = self._engine.predict_pixel_logits(preprocessed.network_input).argmax(axis=0)
         groups = get_macro_groups(model.classes)
         groups[random.random(len(groups)) < _DROPOUT] = -1  # other models have other classes
         pixel_segments, features, edges, adjacent = oversegment_scan(
-            projected, predicted.ravel(), groups
+            preprocessed, predicted.ravel(), groups
         )
 
-        labels = labels[projected.image.source[pixel_segments >= 0]]
+        labels = labels[preprocessed.image.source[pixel_segments >= 0]]
         classes = get_class_indices(labels, self._config.model.classes).astype(np.int64)
         objects = np.where(classes == UNLABELLED, -1, classes << 16 | labels >> 16)
         pairs, sizes = np.unique(

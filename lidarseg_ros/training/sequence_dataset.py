@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lidarseg_ros.odometry.alignment import build_motion_image
+from lidarseg_ros.model.metadata import MOTION_CHANNELS
+from lidarseg_ros.odometry.matching import build_motion_image
 from lidarseg_ros.training.range_dataset import RangeCropDataset, Sample
 
 
@@ -23,11 +24,11 @@ class SequenceDataset(RangeCropDataset):
         width = self._config.model.projection.width
         crops: list[Sample] = []
         for ((_, targets), _), scan in zip(window, self.preprocess_scans(window), strict=True):
-            matches = np.full(len(scan.projected.image.range), -1, np.int32)
-            if scan.alignment:  # matches outside the crop have no state
-                columns = scan.alignment.matches % width
-                in_crop = (columns >= self._columns.start) & (columns < self._columns.stop)
-                matches[in_crop] = scan.alignment.matches[in_crop]
+            columns = scan.matches % width  # a match outside the crop has no state
+            in_crop = (columns >= self._columns.start) & (columns < self._columns.stop)
+            motion = build_motion_image(scan, np.where(in_crop, scan.matches, -1))
+            if motion is None:
+                motion = np.zeros((len(MOTION_CHANNELS), *scan.image.grid[:2]), np.float32)
             crop = self._crop_scan(scan, targets, np.random.default_rng(sensor_seed))
-            crops.append((*crop, build_motion_image(matches, width)[..., self._columns]))
+            crops.append((*crop, motion[..., self._columns]))
         return crops

@@ -8,9 +8,8 @@ import numpy as np
 from lidarseg_ros.geometry.voxel_keys import pack_voxel_keys
 from lidarseg_ros.model.point_input import AGE, SAMPLE, XYZ, get_batch_positions
 
-_OFFSETS = pack_voxel_keys(np.array([*product((-1, 0, 1), repeat=3)])) - pack_voxel_keys(
-    np.zeros((1, 3))
-)
+_AXIS_BITS = 18  # leaves a key's upper bits for the scan
+_OFFSETS = pack_voxel_keys(np.array([*product((-1, 0, 1), repeat=3)]), _AXIS_BITS)
 
 
 class Voxels:
@@ -23,7 +22,9 @@ class Voxels:
     def __init__(self, sites: np.ndarray, cells: np.ndarray) -> None:
         scan = sites[:, AGE].astype(np.int64) << 7 | sites[:, SAMPLE].astype(np.int64)
         self.keys, self.first_sites, self.site_voxels = np.unique(
-            scan << 54 | pack_voxel_keys(cells), return_index=True, return_inverse=True
+            (scan << 3 * _AXIS_BITS) + pack_voxel_keys(cells, _AXIS_BITS),
+            return_index=True,
+            return_inverse=True,
         )
         self.cells, self.sites = cells[self.first_sites], sites[self.first_sites]
         counts = np.bincount(self.site_voxels)

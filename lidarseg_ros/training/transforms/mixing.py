@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT, estimate_ground_plane
 from lidarseg_ros.geometry.spherical import to_spherical
-from lidarseg_ros.sensor.ground_plane import MIN_SENSOR_HEIGHT, estimate_ground_plane
 from lidarseg_ros.training.sources import ScanPool
 from lidarseg_ros.training.targets import Scan
 from lidarseg_ros.training.transforms.base import Random, concatenate_scans, select_points

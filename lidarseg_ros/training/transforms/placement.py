@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.geometry.spherical import to_spherical
-from lidarseg_ros.sensor.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.training.targets import Scan, get_target_rows
 from lidarseg_ros.training.transforms.base import Bearings, Random
 

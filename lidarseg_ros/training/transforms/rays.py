@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32, to_spherical
-from lidarseg_ros.runtime.jit import allocating_kernel, inline_kernel
+from lidarseg_ros.runtime.jit import allocating_kernel, inner_kernel
 from lidarseg_ros.training.targets import Scan
 from lidarseg_ros.training.transforms.base import Random, concatenate_scans, select_points
 
@@ -101,7 +101,7 @@ def _select_rays(
     return indices[:count]
 
 
-@inline_kernel
+@inner_kernel
 def _compute_cell(azimuth: float, elevation: float, columns: int, rows: int) -> tuple[Any, Any]:
     column = (azimuth + f32(math.pi)) * f32(columns / math.tau)
     row = (elevation + f32(_MAX_ELEVATION)) * f32(rows / (2 * _MAX_ELEVATION))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.runtime.jit import allocating_kernel
-from lidarseg_ros.sensor.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.simulation.raycast import (
     BOX,
     ELLIPSOID,

@@ -10,45 +10,43 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.poses import integrate_twist, measure_twist
-from lidarseg_ros.geometry.spherical import f32
+from lidarseg_ros.geometry.spherical import MIN_RANGE, f32
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
-from lidarseg_ros.sensor.projected_scan import ProjectedScan, reproject_points
 
-_MIN_DISPLACEMENT = 0.03  # metres, of a point 10 m away; below it the scan is unchanged
+_MAX_RESIDUAL = 0.05  # metres, of a point 10 m away, that a wrong twist may leave
 _MAX_SWEEP_PERIODS = 2.0  # a longer sweep shows that the field holds something other than times
 _MAX_KEY = np.int64(2**63 - 1)
 
 
 class Sweep(NamedTuple):
-    """The timing of a scan's points. A `twist` argument is the motion in one scan period."""
+    """The timing of a scan's points. A twist is the motion in one scan period."""
 
     times: np.ndarray  # (N,) in any unit
     middle: float  # in the unit of `times`
     span: float  # in the unit of `times`
     duration: float  # in scan periods
     delay: float  # from the stamp to the middle, in scan periods
+    twist: np.ndarray = np.zeros(6)  # that de-skewing assumes
 
     def compute_offset(self, twist: np.ndarray) -> np.ndarray:
         """Return the 4x4 pose at the middle of the sweep, in the ray frame at the stamp."""
         return integrate_twist(self.delay * twist)
 
-    def deskew_points(
-        self, points: np.ndarray, twist: np.ndarray, indices: np.ndarray | slice = slice(None)
-    ) -> np.ndarray:
-        """`points` (M, 4) are those of the scan at `indices`."""
-        deskewed, twist = np.empty_like(points), (self.duration * twist).astype(np.float32)
-        times = self.times[indices]
-        _apply_twist(points.ravel(), times, self.middle, self.span, twist, deskewed.ravel())
-        return deskewed
+    def is_close(self, twist: np.ndarray) -> bool:
+        """Return whether de-skewing with `twist` would give nearly the same points."""
+        return measure_twist(self.duration * (twist - self.twist)) / 2 < _MAX_RESIDUAL
 
-    def deskew_scan(self, scan: ProjectedScan, twist: np.ndarray) -> ProjectedScan:
-        if measure_twist(self.duration * twist) / 2 < _MIN_DISPLACEMENT:
-            return scan
-        return reproject_points(scan, self.deskew_points(scan.points, twist))
+    def get_kernel_arguments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return `times` and `timing` of `apply_twist`. The former is empty at a standstill."""
+        timing = np.concatenate([[self.middle, 1 / self.span], self.duration * self.twist])
+        return self.times if self.twist.any() else self.times[:0], timing
+
+
+NO_SWEEP = Sweep(np.zeros(0), 0.0, 1.0, 1.0, 0.0)
 
 
 def parse_sweep(
-    scan: ProjectedScan, times: np.ndarray | None, stamp: float | None, period: float | None
+    times: np.ndarray | None, stamp: float | None, period: float | None
 ) -> Sweep | None:
     """Return the timing, or None if `times` are unusable. `stamp` and `period` are in seconds.
 
@@ -58,7 +56,7 @@ def parse_sweep(
     """
     if times is None:
         return None
-    first, last = _find_time_range(times, scan.spherical.range)
+    first, last = _find_time_range(times)
     span, middle = last - first, (first + last) / 2
     if not 0 < span < math.inf:
         return None
@@ -79,13 +77,13 @@ def _flip_negative_bits(bits: np.int64) -> np.int64:
 
 
 @kernel
-def _find_time_range(times: np.ndarray, ranges: np.ndarray) -> tuple[float, float]:
+def _find_time_range(times: np.ndarray) -> tuple[float, float]:
     """The minimum and maximum are taken of integers, since those of floats do not vectorise."""
     first, last = _MAX_KEY, -_MAX_KEY
     for i in range(len(times)):
         key = _flip_negative_bits(np.float64(times[i]).view(np.int64))
         # Drivers leave the time of an empty cell at 0.
-        is_valid = (ranges[i] > 0) & (times[i] == times[i])
+        is_valid = (times[i] != 0) & (times[i] == times[i])
         first = min(first, key if is_valid else _MAX_KEY)
         last = max(last, key if is_valid else -_MAX_KEY)
     return (
@@ -94,24 +92,19 @@ def _find_time_range(times: np.ndarray, ranges: np.ndarray) -> tuple[float, floa
     )
 
 
-@kernel
-def _apply_twist(
-    values: np.ndarray,
-    times: np.ndarray,
-    middle: float,
-    span: float,
-    twist: np.ndarray,
-    deskewed: np.ndarray,
-) -> None:
-    """Apply the exponential of the twist, to second order."""
-    a, b, c, u, v, w = twist[0], twist[1], twist[2], twist[3], twist[4], twist[5]
+@inner_kernel
+def apply_twist(times: np.ndarray, timing: np.ndarray, values: np.ndarray) -> None:
+    """De-skew the flattened `values` in place, by the twist's exponential to second order."""
+    middle, scale = timing[0], timing[1]
+    a, b, c = f32(timing[2]), f32(timing[3]), f32(timing[4])
+    u, v, w = f32(timing[5]), f32(timing[6]), f32(timing[7])
     for i in range(len(times)):
-        t = f32((times[i] - middle) / span)
-        t = t if abs(t) <= 1 else f32(0)
         x, y, z, intensity = values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]
+        t = f32((times[i] - middle) * scale)
+        t = t if (abs(t) <= 1) & (x * x + y * y + z * z > f32(MIN_RANGE**2)) else f32(0)
         half = t / f32(2)
         dx, dy, dz = b * z - c * y + u, c * x - a * z + v, a * y - b * x + w
-        deskewed[4 * i] = x + t * (dx + half * (b * dz - c * dy))
-        deskewed[4 * i + 1] = y + t * (dy + half * (c * dx - a * dz))
-        deskewed[4 * i + 2] = z + t * (dz + half * (a * dy - b * dx))
-        deskewed[4 * i + 3] = intensity
+        values[4 * i] = x + t * (dx + half * (b * dz - c * dy))
+        values[4 * i + 1] = y + t * (dy + half * (c * dx - a * dz))
+        values[4 * i + 2] = z + t * (dz + half * (a * dy - b * dx))
+        values[4 * i + 3] = intensity + f32(0) * t  # a store of every field lets this vectorise

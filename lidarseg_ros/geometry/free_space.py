@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lidarseg_ros.geometry.poses import invert_pose
 from lidarseg_ros.geometry.projection import ImageGrid, RangeImage
-from lidarseg_ros.geometry.spherical import f32, to_spherical
-from lidarseg_ros.geometry.transforms import transform_points
+from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.runtime.jit import kernel
 
 _RANGE_MARGIN, _RANGE_MARGIN_SLOPE = 0.2, 0.005  # metres, and metres per metre of range
@@ -29,7 +29,7 @@ class FreeSpace(NamedTuple):
         )
         padded = np.concatenate([ranges[:, -1:], ranges, ranges[:, :1]], axis=1)
         _erode_ranges(padded, buffers, free_range)
-        return cls(image.grid, free_range.ravel(), local_from_rays, np.linalg.inv(local_from_rays))
+        return cls(image.grid, free_range.ravel(), local_from_rays, invert_pose(local_from_rays))
 
     def find_receded_pixels(
         self, points: np.ndarray, local_from_points: np.ndarray, max_distance: float
@@ -46,9 +46,10 @@ class FreeSpace(NamedTuple):
         self, points: np.ndarray, local_from_points: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each point's pixel, and how far the free space extends behind the point."""
-        spherical = to_spherical(transform_points(points, self.rays_from_local @ local_from_points))
-        pixels = self.grid.find_pixels(spherical)
-        return pixels, self.free_range.take(pixels) - spherical.range
+        _, ranges, pixels = self.grid.project_points(
+            points, self.rays_from_local @ local_from_points
+        )
+        return pixels, self.free_range.take(pixels) - ranges
 
 
 @kernel

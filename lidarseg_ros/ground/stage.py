@@ -1,0 +1,69 @@
+"""The ground stage: the surface, and the shape of what stands on it. It changes no label."""
+
+import numpy as np
+
+from lidarseg_ros.geometry.ground_plane import GroundPlane
+from lidarseg_ros.geometry.spherical import f32, load_point
+from lidarseg_ros.geometry.transforms import build_levelling_transform, flatten_matrix
+from lidarseg_ros.ground.flatness import find_flat_pixels
+from lidarseg_ros.ground.layout import ImageLayout
+from lidarseg_ros.ground.noise import find_solid_pixels
+from lidarseg_ros.ground.protrusions import find_protrusions
+from lidarseg_ros.ground.surface import fit_surface
+from lidarseg_ros.model.class_table import NOISE, PAVED, SOLID, ClassTable
+from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.scan_data import ScanData
+
+# Flags of `ScanData.pixel_shapes`.
+IS_SOLID = 1  # a noise pixel is on a connected surface
+IS_FLAT = 2  # a solid pixel is level with its neighbours, and at the foot of no face
+
+
+def compute_level_frame(scan: ScanData) -> np.ndarray:
+    """Return `level_from_rays`. Without a detected plane, z is 0 at the scan's lowest points."""
+    plane: GroundPlane = scan.ground
+    up, height = plane.up, plane.height
+    if not scan.is_ground_detected and scan.image.range.any():
+        height = -float(np.quantile(scan.image.points[scan.image.range > 0, :3] @ up, 0.01))
+    return build_levelling_transform(up, -height * up)
+
+
+def estimate_ground(scan: ScanData, table: ClassTable) -> None:
+    """Assign `surface`, `obstacle_levels` and `pixel_shapes`."""
+    xyz, layout = np.empty((3, len(scan.pixel_sites)), f32), ImageLayout.from_image(scan.image)
+    categories = np.empty(len(scan.pixel_sites), np.uint8)
+    _level_pixels(
+        scan.image.points.ravel(), flatten_matrix(scan.level_from_rays), scan.pixel_sites,
+        scan.site_classes, table.categories, xyz, categories,
+    )  # fmt: skip
+    shapes = np.zeros(len(categories), np.uint8)
+    if len(noise := np.flatnonzero(categories == NOISE)):
+        solid = noise[find_solid_pixels(noise, xyz, categories, layout)]
+        shapes[solid], categories[solid] = IS_SOLID, SOLID
+    if not table.has_ground:  # the lowest points of any class stand in for it
+        categories[categories == SOLID] = PAVED
+    scan.obstacle_levels = find_protrusions(xyz, categories, layout)
+    categories[xyz[2] > scan.obstacle_levels] = SOLID
+    scan.surface, cells = fit_surface(xyz, categories, scan.level_from_rays[2, 3])
+    shapes[find_flat_pixels(xyz, categories, layout, scan.surface[0], cells)] |= IS_FLAT
+    scan.pixel_shapes = shapes
+
+
+@kernel
+def _level_pixels(
+    values: np.ndarray,
+    m: np.ndarray,
+    pixel_sites: np.ndarray,
+    site_classes: np.ndarray,
+    class_categories: np.ndarray,
+    xyz: np.ndarray,
+    categories: np.ndarray,
+) -> None:
+    for axis in range(3):
+        a, b, c, d, row = m[4 * axis], m[4 * axis + 1], m[4 * axis + 2], m[4 * axis + 3], xyz[axis]
+        for i in range(len(row)):
+            x, y, z = load_point(values, i)
+            row[i] = a * x + b * y + c * z + d
+    for i in range(len(categories)):
+        category = class_categories[np.uint32(site_classes[np.uint32(max(pixel_sites[i], 0))])]
+        categories[i] = category * (pixel_sites[i] >= 0)
