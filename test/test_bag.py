@@ -1,15 +1,22 @@
+from io import BytesIO
+
 import layouts
 import numpy as np
 import pytest
+from mcap.reader import NonSeekingReader, SeekingReader
+from mcap.stream_reader import StreamReader
 from rosbags.highlevel import AnyReader
 from scipy.spatial.transform import Rotation
 
 from lidarseg_ros import LidarsegError
 from lidarseg_ros.batch.bag_output import write_bag
+from lidarseg_ros.batch.bag_types import create_channel, serialise_message
 from lidarseg_ros.geometry.poses import build_pose
 from lidarseg_ros.io import pointcloud2
+from lidarseg_ros.io.bags.reader import Bag
 from lidarseg_ros.io.bags.translation import TYPES
 from lidarseg_ros.io.bags.writer import BUILD, create_bag
+from lidarseg_ros.io.drivers import CLOUD
 from lidarseg_ros.io.recordings import open_recording
 from lidarseg_ros.labeller import Labeller
 from lidarseg_ros.outputs.topics import LATCHED_TOPICS, SCAN_TOPICS, resolve_topic
@@ -139,3 +146,35 @@ def test_row_step_of_the_whole_cloud_is_labelled(data, segmenter, tmp_path):
     (cloud,) = decode_bag(tmp_path / "out")["/points_labelled"]
     assert (cloud.height, cloud.row_step) == (16, 240 * cloud.point_step)
     assert pointcloud2.view_records(cloud)["label"].all()
+
+
+def test_mcap_equals_sqlite_and_its_indexes_locate_every_message(tmp_path, simulated):
+    clouds = [BUILD.build_cloud(simulated[0].points[::step], step) for step in (1, 7, 2, 999)]
+    clouds[1].is_dense = False
+    expected = [bytes(TYPES.serialize_cdr(cloud, CLOUD)) for cloud in clouds]
+    for name in ("a.mcap", "a.db3"):
+        with create_bag(tmp_path / name) as writer:
+            for time, cloud in enumerate(clouds, 5):
+                channel = create_channel(f"/lidar{time % 2}", CLOUD, False)
+                writer.write_parts(channel, time, serialise_message(cloud))
+        assert [data for _, _, data in Bag(tmp_path / name).read_records()] == expected
+
+    contents, located = (tmp_path / "a.mcap").read_bytes(), {}
+    for reader_type in (NonSeekingReader, SeekingReader):
+        messages = reader_type(BytesIO(contents), validate_crcs=True).iter_messages()
+        assert [message.data for _, _, message in messages] == expected
+    reader = SeekingReader(BytesIO(contents))
+    assert [record.name for record in reader.iter_metadata()] == ["rosbag2"]
+    summary = reader.get_summary()
+    assert (summary.statistics.message_start_time, summary.statistics.message_end_time) == (5, 8)
+    assert len(summary.chunk_indexes) == summary.statistics.chunk_count > 1
+
+    def read_record(data):
+        return next(StreamReader(BytesIO(data), skip_magic=True, emit_chunks=True).records)
+
+    for index in summary.chunk_indexes:
+        chunk = read_record(contents[index.chunk_start_offset :][: index.chunk_length])
+        for index_offset in index.message_index_offsets.values():
+            for time, offset in read_record(contents[index_offset:]).records:
+                located[time] = read_record(chunk.data[offset:]).data
+    assert located == dict(enumerate(expected, 5))

@@ -13,6 +13,7 @@ from lidarseg_ros import labeller
 from lidarseg_ros.batch.bag_types import OUTPUT_BUILDER, OUTPUT_TYPES
 from lidarseg_ros.fusion.bayes_filter import SemanticMap
 from lidarseg_ros.geometry.poses import build_pose
+from lidarseg_ros.geometry.quaternions import compute_quaternion
 from lidarseg_ros.io.lidar_frames import list_lidar_frames, select_viewpoint
 from lidarseg_ros.io.pointcloud2 import view_records
 from lidarseg_ros.io.scans import Scan
@@ -166,3 +167,11 @@ def test_viewpoint_is_that_of_the_only_lidar_below_the_cloud_frame():
     front, housing, rear = (build_pose([x, 0, 2], Rotation.identity()) for x in (1, 1.04, -1))
     assert select_viewpoint([None, front, housing]) is front
     assert select_viewpoint([front, rear]) is None and select_viewpoint([None]) is None
+
+
+def test_quaternion_equals_that_of_scipy_also_for_half_turns():
+    vectors = [*np.pi * np.eye(3), np.zeros(3), *np.random.default_rng(0).normal(0, 2, (50, 3))]
+    for matrix in Rotation.from_rotvec(vectors).as_matrix():
+        quaternion = compute_quaternion(matrix)
+        assert np.linalg.norm(quaternion) == pytest.approx(1) and quaternion[3] >= 0
+        np.testing.assert_allclose(Rotation.from_quat(quaternion).as_matrix(), matrix, atol=1e-12)

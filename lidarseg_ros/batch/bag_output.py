@@ -7,7 +7,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import NamedTuple
 
-from lidarseg_ros.batch.bag_types import OUTPUT_BUILDER, OUTPUT_TYPES, create_channel
+from lidarseg_ros.batch.bag_types import OUTPUT_BUILDER, create_channel, serialise_message
 from lidarseg_ros.errors import LidarsegError
 from lidarseg_ros.io.bags.clouds import BagScans
 from lidarseg_ros.io.bags.writer import BagWriter, create_bag
@@ -130,9 +130,8 @@ class _BagOutputs:
 def _write_message(
     topic: str, time: int, message: Message, writer: BagWriter, is_latched: bool = False
 ) -> None:
-    type_name = message.__msgtype__
-    data = OUTPUT_TYPES.serialize_cdr(message, type_name)
-    writer.copy_record(create_channel(topic, type_name, is_latched), time, data)  # type: ignore[arg-type]
+    channel = create_channel(topic, message.__msgtype__, is_latched)
+    writer.write_parts(channel, time, serialise_message(message))
 
 
 def _copy_records(recording: BagScans) -> Iterator[_Entry]:

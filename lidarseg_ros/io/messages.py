@@ -1,6 +1,7 @@
 """Standard ROS 2 messages, built from the classes of rclpy or of rosbags."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from lidarseg_ros.geometry.poses import build_pose
+from lidarseg_ros.geometry.quaternions import compute_quaternion
 from lidarseg_ros.io import pointcloud2
 from lidarseg_ros.io.tables import build_table
 
@@ -44,11 +46,12 @@ class MessageBuilder:
     """
 
     def __init__(self, get_class: Callable[[str], Any], wrap_bytes: Callable[[Any], Any]) -> None:
-        self._get_class, self.wrap_bytes = get_class, wrap_bytes
+        self._get_class = cache(lambda name: get_class(name.replace("/", "/msg/")))
+        self.wrap_bytes = wrap_bytes
 
     def build_message(self, type_name: str, /, **fields: Any) -> Message:
         """`type_name` is such as "std_msgs/Header"."""
-        return self._get_class(type_name.replace("/", "/msg/"))(**fields)
+        return self._get_class(type_name)(**fields)
 
     def build_cloud(self, points: np.ndarray, time: int) -> Message:
         """Build a cloud in `SENSOR_FRAME` from a structured array, or from (N, 4) `points`."""
@@ -70,7 +73,7 @@ class MessageBuilder:
         """`shape` is the height and width; None is one row."""
         fields, point_step, data = layout
         height, width = shape or (1, len(data) // point_step)
-        return self.build_message(
+        cloud = self.build_message(
             "sensor_msgs/PointCloud2",
             header=header,
             height=height,
@@ -79,9 +82,12 @@ class MessageBuilder:
             is_bigendian=is_bigendian,
             point_step=point_step,
             row_step=point_step * width % 2**32,
-            data=self.wrap_bytes(data),
+            data=self.wrap_bytes(data[:0]),
             is_dense=is_dense,
         )
+        # rclpy's constructor and its property would each copy the points into the slot `_data`.
+        setattr(cloud, "_data" if hasattr(cloud, "_data") else "data", self.wrap_bytes(data))
+        return cloud
 
     def build_odometry(
         self,
@@ -106,7 +112,7 @@ class MessageBuilder:
             header=self.build_header(time, frames[0]),
             child_frame_id=frames[1],
             pose=self.build_pose_with_covariance(
-                self.build_pose(pose[:3, 3], _to_xyzw(pose)), pose_covariance
+                self.build_pose(pose[:3, 3], compute_quaternion(pose)), pose_covariance
             ),
             twist=self.build_message(
                 "geometry_msgs/TwistWithCovariance",
@@ -122,7 +128,7 @@ class MessageBuilder:
         transform = self.build_message(
             "geometry_msgs/Transform",
             translation=self.build_xyz("Vector3", pose[:3, 3]),
-            rotation=self._build_quaternion(_to_xyzw(pose)),
+            rotation=self._build_quaternion(compute_quaternion(pose)),
         )
         stamped = self.build_message(
             "geometry_msgs/TransformStamped",
@@ -159,7 +165,3 @@ class MessageBuilder:
     def _build_quaternion(self, xyzw: ArrayLike) -> Message:
         x, y, z, w = np.asarray(xyzw, float).tolist()
         return self.build_message("geometry_msgs/Quaternion", x=x, y=y, z=z, w=w)
-
-
-def _to_xyzw(pose: np.ndarray) -> np.ndarray:
-    return Rotation.from_matrix(pose[:3, :3]).as_quat()

@@ -1,9 +1,9 @@
 """Points from a structured array with named fields, as in a PointCloud2 or a point-cloud file."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import structured_to_unstructured
 
 from lidarseg_ros.errors import LidarsegError
 
@@ -12,6 +12,7 @@ Columns = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]  # points (N, 
 _INTENSITY_FIELDS = ("reflectivity", "intensity", "intensities", "i", "reflectance", "remission")
 _RING_FIELDS = ("ring", "channel")
 _TIME_FIELDS = ("time", "t", "timestamp", "time_stamp", "offset_time")
+_SAMPLE_STEP = 251
 _MAX_FLOAT32_COORDINATE = 8192  # from here on, float32 resolves only a millimetre
 
 
@@ -27,17 +28,36 @@ def extract_columns(table: np.ndarray) -> Columns:
     intensities = [names[name] for name in _INTENSITY_FIELDS if name in names]
     with np.errstate(over="ignore", invalid="ignore"):
         # Some packet profiles leave a field at zero.
-        while len(intensities) > 1 and not (np.abs(table[intensities[0]]) > 0).any():
+        while len(intensities) > 1 and not _has_nonzero_value(table[intensities[0]]):
             del intensities[0]
-        selected += intensities[:1]
-        points: np.ndarray = np.empty((*table.shape, 4), coordinate_type)
-        points[..., : len(selected)] = structured_to_unstructured(table[selected], coordinate_type)
-        points[..., len(selected) :] = 0
+        points = _stack_fields(table, selected + intensities[:1], coordinate_type)
     ring, times = (
         next((table[names[name]].reshape(-1) for name in candidates if name in names), None)
         for candidates in (_RING_FIELDS, _TIME_FIELDS)
     )
     return points.reshape(-1, 4), ring, times
+
+
+def _has_nonzero_value(values: np.ndarray) -> bool:
+    """NaN counts as zero. A sample usually decides it."""
+    return any((np.abs(part) > 0).any() for part in (values.flat[::_SAMPLE_STEP], values))
+
+
+def _stack_fields(table: np.ndarray, names: list[str], dtype: type) -> np.ndarray:
+    """Return the fields `names`, x y z and any intensity, along a last axis of length 4."""
+    points: np.ndarray = np.empty((*table.shape, 4), dtype)
+    is_copied = [False] * 4
+    if dtype is np.float32 and table.itemsize >= 16 and not table.dtype.hasobject:
+        # Drivers start each point with float32 x y z, and one copy of 16 bytes is the fastest.
+        fields: Any = table.dtype.fields
+        is_copied = [fields[name][:2] == (dtype, 4 * index) for index, name in enumerate(names)]
+        prefix = np.dtype({"names": ["bytes"], "formats": ["V16"], "itemsize": table.itemsize})
+        points.view("V16")[..., 0] = table.view(prefix)["bytes"]
+    for index, name in enumerate(names):
+        if not is_copied[index]:
+            points[..., index] = table[name]
+    points[..., len(names) :] = 0
+    return points
 
 
 def select_coordinate_type(*coordinates: np.ndarray) -> type:

@@ -16,7 +16,7 @@ from lidarseg_ros.io.lidar_frames import (
     list_lidar_frames,
     select_viewpoint,
 )
-from lidarseg_ros.io.messages import get_stamp_seconds
+from lidarseg_ros.io.messages import Message, get_stamp_seconds
 
 logger = logging.getLogger(__name__)
 _BASE_FRAME = re.compile(r"(^|/)base_(link|footprint)$")
@@ -35,17 +35,20 @@ class BagPoses:
     """Poses come from one odometry topic if TF connects it to the cloud, and otherwise from TF."""
 
     def __init__(self, bag: Bag, cloud_topic: str, odom_topic: str | None) -> None:
-        self._tree, self._logged_sources = _read_tree(bag, cloud_topic), set[str]()
+        self._tree, self._logged_sources = TransformTree(), set[str]()
         self._odometry: TransformLink | None = None
         self.world_frames: dict[str, str] = {}  # of the poses, by the cloud's frame id
         self._tracked_frame = ""
         self._odom_topics = select_odometry_topics(bag, cloud_topic, odom_topic)
-        for message in (
-            bag.read_messages(self._odom_topics[0]) if len(self._odom_topics) == 1 else ()
-        ):
-            self._odometry = self._odometry or TransformLink(message.header.frame_id.lstrip("/"))
-            self._tracked_frame, pose = message.child_frame_id.lstrip("/"), message.pose.pose
-            self._odometry.add_sample(get_stamp_seconds(message), pose.position, pose.orientation)
+        tf_names = {topic: name for name, topic in select_tf_topics(bag, cloud_topic).items()}
+        odom_topics = self._odom_topics if len(self._odom_topics) == 1 else []
+        # One pass, since each reads and decompresses nearly all of an MCAP's chunks.
+        for topic, message in bag.read_topics([*tf_names, *odom_topics]):
+            if topic in tf_names:
+                for transform in message.transforms:
+                    self._tree.add_transform(transform, is_static=tf_names[topic] == "tf_static")
+            else:
+                self._add_odometry(message)
         if self._odometry and self._odometry.parent and self._tracked_frame:
             self._tree.links.setdefault(self._tracked_frame, self._odometry)
 
@@ -58,6 +61,11 @@ class BagPoses:
             self._find_root_up(frame, stamp) if base is None else base[:3, 2],
             base,
         )
+
+    def _add_odometry(self, message: Message) -> None:
+        self._odometry = self._odometry or TransformLink(message.header.frame_id.lstrip("/"))
+        self._tracked_frame, pose = message.child_frame_id.lstrip("/"), message.pose.pose
+        self._odometry.add_sample(get_stamp_seconds(message), pose.position, pose.orientation)
 
     def _find_pose(self, frame: str, stamp: float) -> np.ndarray | None:
         ancestors, tracked_frame = self._tree.get_ancestors(frame), self._tracked_frame or frame
@@ -118,12 +126,3 @@ class BagPoses:
         if message not in self._logged_sources:
             self._logged_sources.add(message)
             logger.info("%s", message)
-
-
-def _read_tree(bag: Bag, cloud_topic: str) -> TransformTree:
-    tree = TransformTree()
-    for name, topic in select_tf_topics(bag, cloud_topic).items():
-        for message in bag.read_messages(topic):
-            for transform in message.transforms:
-                tree.add_transform(transform, is_static=name == "tf_static")
-    return tree

@@ -82,9 +82,13 @@ class Bag:
 
     def read_messages(self, topic: str) -> Iterator[Message]:
         """Yield the messages of `topic` that can be decoded."""
-        for channel, _, data in self.read_records([topic]):
+        return (message for _, message in self.read_topics([topic]))
+
+    def read_topics(self, topics: Collection[str]) -> Iterator[tuple[str, Message]]:
+        """Yield the messages of `topics` that can be decoded, each after its topic."""
+        for channel, _, data in self.read_records(topics) if topics else ():
             with suppress(LidarsegError):
-                yield self.decode_message(channel, data)
+                yield channel.topic, self.decode_message(channel, data)
 
     def _report_damage(self, file: Path, error: Exception) -> None:
         if (line := f"{file}: is damaged; {error}") not in self.data_losses:

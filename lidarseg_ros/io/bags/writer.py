@@ -16,7 +16,7 @@ from rosbags.rosbag2.metadata import parse_qos
 
 from lidarseg_ros.errors import LidarsegError
 from lidarseg_ros.io.atomic import commit_output, stage_output
-from lidarseg_ros.io.bags.mcap_writer import McapStorage
+from lidarseg_ros.io.bags.mcap_writer import McapStorage, Parts
 from lidarseg_ros.io.bags.storage import Channel
 from lidarseg_ros.io.bags.translation import TYPES, convert_to_ros2, get_definition_and_hash
 from lidarseg_ros.io.messages import Message, MessageBuilder
@@ -32,6 +32,7 @@ class BagWriter:
 
     def __init__(self, writer: Writer, schemas: dict[str, tuple[str, bytes]]) -> None:
         self._writer, self._schemas = writer, schemas
+        self._accepts_parts = isinstance(writer.storage, McapStorage)
         self._connections: dict[tuple[str, str], Connection] = {}
         self._failed_topics: set[str] = set()
 
@@ -51,6 +52,10 @@ class BagWriter:
                 self._failed_topics.add(channel.topic)
                 logger.warning("%s cannot be copied: %s", channel.topic, str(error) or repr(error))
             return
+        self.write_parts(channel, time, (converted,))
+
+    def write_parts(self, channel: Channel, time: int, parts: Parts) -> None:
+        """Write one ROS 2 message, the concatenation of `parts`, which must stay unmodified."""
         key = channel.topic, channel.message_type
         if key not in self._connections:
             definition, type_hash = get_definition_and_hash(channel)
@@ -63,7 +68,10 @@ class BagWriter:
                 serialization_format=channel.encoding,
                 offered_qos_profiles=LATCH if channel.latched else _parse_qos(channel),
             )
-        self._writer.write(self._connections[key], time, converted)
+        data: Any = parts
+        if not self._accepts_parts:
+            data = parts[0] if len(parts) == 1 else b"".join(parts)
+        self._writer.write(self._connections[key], time, data)
 
 
 @contextmanager
