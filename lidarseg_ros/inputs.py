@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lidarseg_ros.errors import LidarsegError, wrap_errors
+from lidarseg_ros.io.tables import extract_columns
 
 MAX_POINTS = 8_000_000
 _MAX_LOCAL_COORDINATE = 4096.0  # float32 resolves 0.5 mm there
@@ -40,7 +41,22 @@ def validate_scan(
     up: ArrayLike | None = None,
     base: ArrayLike | None = None,
 ) -> InputScan:
-    array, offset = validate_points(points)
+    with wrap_errors("points", TypeError):
+        array = np.asarray(points)
+        grid_shape = array.shape if array.dtype.names else array.shape[:-1]
+        if array.dtype.names:
+            check_point_count(array.size)
+            array, ring_field, time_field = extract_columns(array)
+            ring = ring_field if ring is None else ring
+            times = time_field if times is None else times
+    if len(grid_shape) == 2:  # an organised cloud, whose `ring` and `times` may be (H, W) too
+        ring, times = (
+            values.reshape(-1)
+            if isinstance(values, np.ndarray) and values.shape == grid_shape
+            else values
+            for values in (ring, times)
+        )
+    array, offset = validate_points(array)
     return InputScan(
         array,
         None if pose is None else validate_pose(pose),
@@ -65,9 +81,12 @@ def validate_points(points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Return `InputScan.points`, with intensity 0 for (N, 3) input, and `InputScan.offset`."""
     with wrap_errors("points", TypeError), np.errstate(over="ignore", invalid="ignore"):
         array = np.asarray(points)
-        if array.ndim != 2 or array.shape[1] not in (3, 4):
-            raise ValueError(f"the shape must be (N, 3) or (N, 4), not {array.shape}")
-        check_point_count(len(array))
+        if array.ndim not in (2, 3) or array.shape[-1] not in (3, 4):
+            raise ValueError(
+                f"the shape must be (N, 3) or (N, 4), or (H, W, 3 or 4), not {array.shape}"
+            )
+        check_point_count(array.size // array.shape[-1])
+        array = array.reshape(-1, array.shape[-1])
         offset = _compute_offset(array[:, :3])
         if array.shape[1] == 4 and not offset.any():
             return np.require(array, np.float32, ["C", "ALIGNED", "WRITEABLE"]), offset
