@@ -10,6 +10,7 @@
   <license>CC-BY-NC-SA-4.0</license>
 
   <!-- docs/install.md lists the Python packages that rosdep does not bring. -->
+  <!-- autoware_perception_msgs is optional: it enables the topic tracked_objects. -->
   <exec_depend>ament_index_python</exec_depend>
   <exec_depend>diagnostic_msgs</exec_depend>
   <exec_depend>geometry_msgs</exec_depend>
@@ -34,6 +35,7 @@
   <exec_depend>std_srvs</exec_depend>
   <exec_depend>tf2_msgs</exec_depend>
   <exec_depend>tf2_ros_py</exec_depend>
+  <exec_depend>unique_identifier_msgs</exec_depend>
   <exec_depend>vision_msgs</exec_depend>
   <exec_depend>visualization_msgs</exec_depend>
 

@@ -7,7 +7,9 @@
     base_frame: base_link
     pose_timeout: 0.1
     map_period: 2.0
+    publish_tf: false
     autostart: true
+    # max_obstacle_height: 2.0
     # remove: [ground, noise]
     # model: /path/to/model.onnx
     # sensor_height: 1.8

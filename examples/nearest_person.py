@@ -1,34 +1,46 @@
 """Prints the nearest person's distance and speed:  python3 examples/nearest_person.py
 
-It reads `object_markers`, which has the velocities that vision_msgs' detections lack.
+It needs the ROS package autoware_perception_msgs, as does the topic `tracked_objects`.
 """
 
 import math
 
 import rclpy
-from visualization_msgs.msg import Marker, MarkerArray
+from autoware_perception_msgs.msg import ObjectClassification, TrackedObject, TrackedObjects
+from geometry_msgs.msg import Point
+from nav_msgs.msg import Odometry
+from rclpy.node import Node
 
 
-def get_distance(box: Marker) -> float:
-    return math.hypot(box.pose.position.x, box.pose.position.y)
+class NearestPerson(Node):
+    """The objects and the sensor's odometry are in the same world frame."""
 
+    def __init__(self) -> None:
+        super().__init__("nearest_person")
+        self._sensor_position: Point | None = None
+        self.create_subscription(Odometry, "lidarseg/odometry", self._on_odometry, 1)
+        self.create_subscription(TrackedObjects, "tracked_objects", self._on_objects, 1)
 
-def get_speed(arrow: Marker) -> float:
-    start, end = arrow.points  # one second apart
-    return math.hypot(end.x - start.x, end.y - start.y)
+    def _on_odometry(self, message: Odometry) -> None:
+        self._sensor_position = message.pose.pose.position
 
+    def _on_objects(self, message: TrackedObjects) -> None:
+        people = [
+            tracked
+            for tracked in message.objects
+            if tracked.classification[0].label == ObjectClassification.PEDESTRIAN
+        ]
+        if people and self._sensor_position is not None:
+            nearest = min(people, key=self._compute_distance)
+            velocity = nearest.kinematics.twist_with_covariance.twist.linear
+            distance, speed = self._compute_distance(nearest), math.hypot(velocity.x, velocity.y)
+            print(f"Nearest person: {distance:.1f} m, {speed:.1f} m/s", flush=True)
 
-def on_markers(message: MarkerArray) -> None:
-    markers = [marker for marker in message.markers if marker.action == Marker.ADD]
-    people = [marker for marker in markers if marker.ns.endswith("/person")]
-    speeds = {marker.id: get_speed(marker) for marker in markers if marker.type == Marker.ARROW}
-    if people:
-        nearest = min(people, key=get_distance)
-        speed = speeds.get(nearest.id, 0.0)  # a stationary object has no arrow
-        print(f"Nearest person: {get_distance(nearest):.1f} m, {speed:.1f} m/s", flush=True)
+    def _compute_distance(self, tracked: TrackedObject) -> float:
+        position = tracked.kinematics.pose_with_covariance.pose.position
+        sensor = self._sensor_position
+        return math.hypot(position.x - sensor.x, position.y - sensor.y)
 
 
 rclpy.init()
-node = rclpy.create_node("nearest_person")
-node.create_subscription(MarkerArray, "object_markers", on_markers, 1)
-rclpy.spin(node)
+rclpy.spin(NearestPerson())

@@ -150,6 +150,13 @@ class OutputSettings(StrictModel):
         "noise); unset is all.",
     )
     remove: Names | None = Field(None, description="Classes left out of points_filtered.")
+    max_obstacle_height: float | None = Field(
+        None,
+        gt=0,
+        le=1000,
+        description="Metres above the local ground up to which obstacles are in points_obstacles "
+        "and obstacle_scan: the robot's height plus a margin; unset is no limit.",
+    )
     map_period: float = Field(
         2.0, ge=0, le=3600, description="Minimum seconds between two messages on semantic_map."
     )
@@ -160,8 +167,8 @@ class BagSettings(OutputSettings):
 
     outputs: Names | None = Field(
         None,
-        description="Topics to write beside points_labelled, or all; unset is odometry, objects, "
-        "object_markers and semantic_map.",
+        description="Topics to write beside points_labelled, or all; unset is obstacle_scan, "
+        "odometry, objects, tracked_objects, object_markers and semantic_map.",
     )
 
 
@@ -182,6 +189,11 @@ class NodeSettings(OutputSettings, SegmenterSettings):
         None,
         description="The cloud's frame in odometry's child frame, x y z roll pitch yaw in metres "
         "and radians; unset takes it from TF.",
+    )
+    publish_tf: bool = Field(
+        False,
+        description="Publish the odometry as TF, from fixed_frame to base_frame. TF is then no "
+        "source of poses, and no other node may publish that transform.",
     )
     autostart: bool = Field(
         True, description="Configure and activate at start-up, without a lifecycle manager."

@@ -12,7 +12,7 @@ from lidarseg_ros.io.drivers import CLOUD
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.sensors import SENSORS
 
-LABEL_FIELDS = "label", "probability", "rgb", "moving", "track_id"
+LABEL_FIELDS = "label", "probability", "rgb", "moving", "obstacle", "track_id", "height"
 XYZ = "x:f4:0 y:f4:4 z:f4:8 "
 DRIVERS = {  # the fields, and point_step
     "velodyne": (XYZ + "intensity:f4:12 ring:u2:16 time:f4:18", 22),

@@ -167,12 +167,16 @@ def check_derived_outputs(publisher, labelled_messages, latched_qos):
     """Every output agrees with `points_labelled`."""
     topics = [subscribe(PointCloud2, f"points_{name}") for name in ("obstacles", "static")]
     markers, maps = subscribe(MarkerArray, "object_markers"), subscribe(PointCloud2, "semantic_map")
-    labelled, obstacles, static, _, odometry = exchange_scan(
-        publisher, labelled_messages, *topics, maps, subscribe(Odometry, "lidarseg/odometry")
+    others = subscribe(Odometry, "lidarseg/odometry"), subscribe(LaserScan, "obstacle_scan")
+    assert set_parameter("max_obstacle_height", 1.5).successful
+    labelled, obstacles, static, _, odometry, laser_scan = exchange_scan(
+        publisher, labelled_messages, *topics, maps, *others
     )
     table = view_records(labelled)[0]
     is_solid = table["label"] > 1
-    expected = table[is_solid & ~np.isin(table["label"], GROUND_IDS)]
+    expected = table[(table["obstacle"] == 1) & (table["height"] <= 1.5)]
+    nearest_range = np.hypot(expected["x"], expected["y"]).min()
+    assert abs(np.nanmin(laser_scan.ranges) - nearest_range) < 1e-4
     assert len(expected) and view_records(obstacles)[0].tolist() == expected.tolist()
     assert view_records(static)[0].tolist() == table[is_solid & (table["moving"] == 0)].tolist()
     assert (odometry.header.frame_id, odometry.child_frame_id) == ("velodyne_odom", "velodyne")
@@ -230,7 +234,10 @@ def check_outputs_and_parameters():
 
     check_derived_outputs(publisher, topics[0], latched)
     check_unusable_input(publisher)
-    check_example()
+    if find_spec("autoware_perception_msgs"):
+        check_tracked_objects(publisher)
+    if not find_spec("tf2_msgs"):
+        assert "needs the ROS package tf2_msgs" in set_parameter("publish_tf", True).reason
 
     assert "'person'" in set_parameter("keep", ["persn"]).reason
     assert "cannot change" in set_parameter("threads", 3).reason
@@ -284,20 +291,34 @@ def check_diagnostics():
     assert int(values["skipped"]) > 0
 
 
-def check_example():
+def check_tracked_objects(publisher):
+    from autoware_perception_msgs.msg import ObjectClassification, TrackedObjects
     from test_output_messages import build_object
 
-    from lidarseg_ros.outputs.objects import MarkerBuilder
+    from lidarseg_ros.outputs.autoware import TrackedObjectsBuilder
+
+    (message,) = exchange_scan(publisher, subscribe(TrackedObjects, "tracked_objects"))
+    assert message.header.frame_id == "velodyne_odom"
+    assert ObjectClassification.CAR in {o.classification[0].label for o in message.objects}
 
     script = Path(__file__).parents[1] / "examples/nearest_person.py"
     objects = [build_object(1, 10, 2), build_object(2, 30, 9), build_object(3, 30, 5, speed=1.5)]
-    header = BUILD.build_header(1, "velodyne")
-    markers = MarkerBuilder(BUILD, SEMANTIC_KITTI).build_markers(header, objects)
-    publisher, log_path = node.create_publisher(MarkerArray, "example", 1), directory / "stdout"
-    command = [sys.executable, script, *sys.argv[4:], "-r", "object_markers:=example"]
+    pose, builder = np.eye(4) - 8 * np.eye(4, k=3), TrackedObjectsBuilder(BUILD, SEMANTIC_KITTI)
+    messages = {
+        "lidarseg/odometry": BUILD.build_odometry(pose, 1),
+        "tracked_objects": builder.build_objects(message.header, "velodyne", pose, objects),
+    }
+    command, publishers = [sys.executable, script, *sys.argv[4:]], {}
+    for topic, example in messages.items():
+        publishers[topic] = node.create_publisher(type(example), f"example/{topic}", 1)
+        command += ["-r", f"{topic}:=example/{topic}"]
+    log_path = directory / "stdout"
     with log_path.open("w") as file, subprocess.Popen(command, stdout=file) as subscriber:
         try:
-            wait_until(lambda: "\n" in log_path.read_text(), lambda: publisher.publish(markers))
+            wait_until(
+                lambda: "\n" in log_path.read_text(),
+                lambda: [publishers[topic].publish(m) for topic, m in messages.items()],
+            )
         finally:
             subscriber.kill()
     assert log_path.read_text().splitlines()[0] == "Nearest person: 5.0 m, 1.5 m/s"
@@ -334,6 +355,33 @@ def check_static_tf():
     np.testing.assert_allclose(location.up, [0, 0, 1], atol=1e-9)
     sources.settings = NodeSettings(mounting=(0, 0, 1, np.pi / 2, 0, 0))
     np.testing.assert_allclose(sources.locate_sensor(cloud, 0).up, [0, 1, 0], atol=1e-9)
+
+
+def check_published_tf():
+    """With `publish_tf`, tf2 connects every output's frame, and the node ignores its own poses."""
+    from tf2_msgs.msg import TFMessage
+
+    from lidarseg_ros.ros.tf import Transforms
+
+    mounting = np.eye(4)
+    mounting[:3, 3] = 1.2, 0, 1.8
+    latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+    static_publisher = node.create_publisher(TFMessage, "/tf_static", latched)
+    static_publisher.publish(BUILD.build_tf(mounting, 0, ("base_link", "velodyne")))
+    transforms, publisher = Transforms(node), node.create_publisher(PointCloud2, "points", 10)
+    laser_scans = subscribe(LaserScan, "obstacle_scan")
+    wait_until(
+        lambda: transforms.get_transform("velodyne_odom", "velodyne", None) is not None,
+        lambda: exchange_scan(publisher, laser_scans),
+    )
+    (laser_scan,) = exchange_scan(publisher, laser_scans)
+    assert laser_scan.header.frame_id == "base_link"
+    stamp = laser_scan.header.stamp
+    wait_until(lambda: transforms.get_transform("odom", "base_link", stamp) is not None)
+    for frames in (("odom", "base_link"), ("velodyne_odom", "velodyne")):
+        np.testing.assert_allclose(transforms.get_transform(*frames, stamp), np.eye(4), atol=0.05)
+    cloud = BUILD.build_cloud(POINTS, stamp.sec * 10**9 + stamp.nanosec)
+    assert wait_for_status("", lambda: publisher.publish(cloud))[1]["pose source"] == "the scans"
 
 
 def check_namespaced_tf():

@@ -53,7 +53,7 @@ def wait_until(condition, timeout, repeat=lambda: None):
 
 def send_pose(pose, stamp):
     if scenario == "tf":
-        scans.tf.publish(BUILD.build_tf(pose, stamp))
+        scans.tf.publish(BUILD.build_tf(pose, stamp, ("odom", "base_link")))
     elif scenario == "odometry":
         message = BUILD.build_odometry(pose @ np.linalg.inv(MOUNTING), stamp)
         message.child_frame_id = "base_link"

@@ -120,7 +120,12 @@ def test_labelled_drive_has_all_outputs_twist_and_base_link(
     assert topics.keys() >= set(map(resolve_topic, SCAN_TOPICS | LATCHED_TOPICS))
     assert len(topics["/semantic_map"]) == 3 and topics["/objects"][-1].detections
     (static,) = topics["/tf_static"][0].transforms
-    assert (static.header.frame_id, static.child_frame_id) == ("velodyne", "base_link")
+    assert (static.header.frame_id, static.child_frame_id) == ("base_link", "velodyne")
+    (moving,) = topics["/tf"][0].transforms
+    assert (moving.header.frame_id, moving.child_frame_id) == ("odom", "base_link")
+    assert topics["/tracked_objects"][-1].header.frame_id == "odom"
+    assert len(topics["/tracked_objects"][-1].objects) == len(topics["/objects"][-1].detections)
+    assert 1 < np.nanmin(topics["/obstacle_scan"][-1].ranges) < 10
     expected_speed = np.linalg.norm(simulated[1].pose[:3, 3] - simulated[0].pose[:3, 3]) / 0.1
     for message in topics["/odom"] + topics["/lidarseg/odometry"][1:]:
         assert (message.header.frame_id, message.child_frame_id) == ("odom", "velodyne")

@@ -241,3 +241,21 @@ def test_sequence_intensities_share_one_scale(tmp_path, maximum, outlier, expect
     for index, points in enumerate(scans):
         written = np.fromfile(tmp_path / f"00/velodyne/{index:06}.bin", "<f4").reshape(-1, 4)
         np.testing.assert_allclose(written, points / [1, 1, 1, expected_divisor], rtol=1e-6)
+
+
+def test_obstacle_outputs_of_a_bag_follow_its_base_frame_and_the_height_limit(tmp_path, simulated):
+    source, output = write_drive(tmp_path / "in.mcap", simulated[:1]), tmp_path / "out.mcap"
+    arguments = "--outputs", "obstacle_scan,points_obstacles", "--max-obstacle-height", 1
+    run_command("segment", source, "-o", output, *arguments)
+    labelled, obstacles, scan = (
+        next(Bag(output).read_messages(topic))
+        for topic in ("/points_labelled", "/points_obstacles", "/obstacle_scan")
+    )
+    table = view_records(labelled)[0]
+    expected = table[(table["obstacle"] == 1) & (table["height"] <= 1)]
+    assert 0 < len(expected) < table["obstacle"].sum()
+    assert view_records(obstacles)[0].tolist() == expected.tolist()
+    assert scan.header.frame_id == "base_link"
+    assert np.nanmin(scan.ranges) == pytest.approx(np.hypot(expected["x"], expected["y"]).min())
+    with pytest.raises(LidarsegError, match="applies to topics of a bag"):
+        run_command("segment", source, "-o", tmp_path / "a.pcd", *arguments[2:])

@@ -1,32 +1,36 @@
-"""The example costmap's values. Nav2 compares each height with z in the global frame."""
+"""The values of the Nav2 example, and the topics of the RViz file."""
 
-import pytest
 import yaml
 
+from lidarseg_ros.outputs.obstacle_scan import MAX_RANGE
 from lidarseg_ros.outputs.topics import SCAN_TOPICS, resolve_topic
 from lidarseg_ros.resources import get_resource_path
 
 DOCUMENT = yaml.safe_load(get_resource_path("config/nav2_costmap.yaml").read_text())
-LAYER = DOCUMENT["local_costmap"]["local_costmap"]["ros__parameters"]["voxel_layer"]
-SOURCES = [LAYER[name] for name in LAYER["observation_sources"].split()]
+LAYER = DOCUMENT["local_costmap"]["local_costmap"]["ros__parameters"]["obstacle_layer"]
+SOURCE = LAYER[LAYER["observation_sources"]]
+MONITOR = DOCUMENT["collision_monitor"]["ros__parameters"]
 
 
-def test_every_source_is_an_output_and_times_out():
-    for source in SOURCES:
-        assert source["topic"] in map(resolve_topic, SCAN_TOPICS)
-        assert 0.2 < source["expected_update_rate"] <= 1
-    assert [source["topic"] for source in SOURCES if source["marking"]] == ["/points_obstacles"]
+def test_costmap_and_collision_monitor_read_the_obstacle_scan_with_a_timeout():
+    (name,) = MONITOR["observation_sources"]
+    assert SOURCE["topic"] == MONITOR[name]["topic"] == resolve_topic("obstacle_scan")
+    assert SCAN_TOPICS["obstacle_scan"].endswith(SOURCE["data_type"])
+    assert 0.2 < SOURCE["expected_update_rate"] <= 1 and 0.2 < MONITOR["source_timeout"] <= 1
+    assert [MONITOR[polygon]["min_points"] for polygon in MONITOR["polygons"]] == [1]
 
 
-@pytest.mark.parametrize(
-    ("sensor_z", "ground_z"),
-    [(0.2, 0), (2.2, 0), (3, 0), (0, -1.73), (-0.7, -2.43), (1.5, -0.23)],
-    ids=["low robot", "van", "lorry", "replay", "replay downhill", "replay uphill"],
-)
-def test_heights_mark_obstacles_and_contain_the_sensor(sensor_z, ground_z):
-    grid_top = LAYER["origin_z"] + LAYER["z_voxels"] * LAYER["z_resolution"]
-    assert LAYER["z_voxels"] <= 16 and LAYER["origin_z"] <= sensor_z < grid_top
-    assert LAYER["max_obstacle_height"] < grid_top
-    for limits in (LAYER, *SOURCES):
-        assert limits["min_obstacle_height"] < ground_z
-        assert limits["max_obstacle_height"] > ground_z + 1.8
+def test_infinite_ranges_clear_every_mark_at_any_altitude():
+    assert SOURCE["marking"] and SOURCE["clearing"] and SOURCE["inf_is_valid"]
+    # Nav2 replaces infinity by a point at the scan's maximum range, which must not mark.
+    assert SOURCE["obstacle_max_range"] < SOURCE["raytrace_max_range"] < MAX_RANGE
+    for limits in (LAYER, SOURCE):
+        assert limits["min_obstacle_height"] < -5000 and limits["max_obstacle_height"] > 5000
+
+
+def test_rviz_displays_have_the_types_of_their_topics():
+    document = yaml.safe_load(get_resource_path("config/lidarseg.rviz").read_text())
+    displays = document["Visualization Manager"]["Displays"]
+    shown = {(f"/{d['Topic']['Value']}", d["Class"].rpartition("/")[2]) for d in displays}
+    outputs = {(resolve_topic(t), name.rpartition("/")[2]) for t, name in SCAN_TOPICS.items()}
+    assert ("/obstacle_scan", "LaserScan") in shown and shown <= outputs

@@ -29,7 +29,9 @@ POINT = np.dtype(
         ("probability", "<f4"),
         ("rgb", "<u4"),
         ("moving", "u1"),
+        ("obstacle", "u1"),
         ("track_id", "<u4"),
+        ("height", "<f4"),
     ],
     align=True,
 )
@@ -64,17 +66,21 @@ def assert_labelled_as_by_the_api(clouds, scans, segmenter, has_poses):
     for cloud, scan in zip(clouds, scans, strict=True):
         expected = segmenter(scan.points, scan.pose if has_poses else None, cloud["stamp"])
         size = len(scan.points)
-        assert (cloud["frame"], cloud["shape"]) == ("velodyne", (1, size, 36, 36 * size))
+        assert (cloud["frame"], cloud["shape"]) == ("velodyne", (1, size, 40, 40 * size))
         assert cloud["fields"][4:] == [
             ("label", 16, 6, 1),
             ("probability", 20, 7, 1),
             ("rgb", 24, 7, 1),
             ("moving", 28, 2, 1),
+            ("obstacle", 29, 2, 1),
             ("track_id", 32, 6, 1),
+            ("height", 36, 7, 1),
         ]
         points = np.frombuffer(cloud["data"], POINT)
         np.testing.assert_array_equal(points["xyzi"], scan.points)
         assert np.mean(points["label"] == expected.label) > 0.9995
+        assert np.mean(points["obstacle"] == expected.obstacle) > 0.999
+        assert np.abs(points["height"] - expected.height).mean() < 0.01
         assert np.mean(points["moving"] == expected.moving) > 0.99
         assert np.mean((points["track_id"] > 0) == (expected.track_id > 0)) > 0.99
         assert np.abs(points["probability"] - expected.probability).mean() < 1e-4
@@ -251,3 +257,9 @@ def test_the_demo(lidarseg, tmp_path):
     stdout = lidarseg("demo", "--scans", 3, "--sensor", "vlp16", "-o", image_path)
     assert "3 of 3 came back" in stdout
     assert len(Image.open(image_path).getcolors()) > 10
+
+
+@pytest.mark.skipif(not find_spec("tf2_ros"), reason="tf2_ros comes only with a ROS installation")
+def test_odometry_is_published_as_tf(tmp_path):
+    log = run_with_node("ros_checks.py", ["check_published_tf", tmp_path], ["publish_tf:=true"])
+    assert "Poses come from" not in log

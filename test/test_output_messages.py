@@ -15,19 +15,25 @@ from lidarseg_ros.fusion.bayes_filter import SemanticMap
 from lidarseg_ros.geometry.poses import build_pose
 from lidarseg_ros.geometry.quaternions import compute_quaternion
 from lidarseg_ros.io.lidar_frames import list_lidar_frames, select_viewpoint
+from lidarseg_ros.io.messages import to_pose_matrix
 from lidarseg_ros.io.pointcloud2 import view_records
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.model.classes import SEMANTIC_KITTI_OBJECTS as CLASSES
-from lidarseg_ros.objects.tracker import TrackedObject
-from lidarseg_ros.outputs.builder import LabelledScan, OutputBuilder, RateLimiter
+from lidarseg_ros.objects.class_table import ClassTable
+from lidarseg_ros.objects.tracked_object import TrackedObject, build_objects
+from lidarseg_ros.objects.tracks import TRACK_DTYPE
+from lidarseg_ros.outputs.builder import BaseFrame, LabelledScan, OutputBuilder, RateLimiter
 from lidarseg_ros.outputs.objects import MarkerBuilder, build_detections
+from lidarseg_ros.outputs.odometry_tf import OdometryLinks
 from lidarseg_ros.outputs.replay import attach_twists
 from lidarseg_ros.settings import OutputSettings
 
 
 def build_object(track_id, label, x, speed=0.0):
     position, size, velocity = np.array([[x, 0, 0], [4, 2, 1.5], [0, speed, 0]])
-    return TrackedObject(track_id, label, 0.9, position, size, 0.5, velocity, speed > 0)
+    orientation, covariance = Rotation.from_euler("z", 0.5).as_matrix(), np.diag(np.arange(1.0, 7))
+    values = position, size, 0.5, velocity, speed > 0, orientation, covariance
+    return TrackedObject(track_id, label, 0.9, *values)
 
 
 @pytest.fixture
@@ -38,7 +44,9 @@ def build_outputs(segmenter):
         points = np.zeros((len(labels), 4), np.float32)
         points[:, 0] = np.arange(len(labels))
         result = replace(segmenter(points), label=np.uint32(labels), **{"is_blind": False} | fields)
-        scan = LabelledScan(OUTPUT_BUILDER.build_cloud(points, 7), result, None, semantic_map)
+        scan = LabelledScan(
+            OUTPUT_BUILDER.build_cloud(points, 7), points, result, semantic_map=semantic_map
+        )
         builder = OutputBuilder(OUTPUT_BUILDER, CLASSES, settings or OutputSettings())
         return dict(builder.build_messages(scan, topics))
 
@@ -51,6 +59,7 @@ def test_subsets_select_by_class_and_motion(build_outputs):
         {"points_obstacles", "points_static", "points_filtered"},
         OutputSettings(keep="vehicles, people, ground", remove="terrain"),
         moving=np.arange(8) == 5,
+        obstacle=np.arange(8) > 3,
     )
     assert {topic: view_records(m)["x"][0].tolist() for topic, m in messages.items()} == {
         "points_obstacles": [4, 5, 6, 7],
@@ -61,7 +70,10 @@ def test_subsets_select_by_class_and_motion(build_outputs):
 
 def test_obstacle_cloud_is_empty_for_free_ground_and_absent_for_a_blind_sensor(build_outputs):
     assert build_outputs([40, 0], {"points_obstacles"})["points_obstacles"].width == 0
-    assert build_outputs([40, 0], {"points_obstacles", "objects"}, is_blind=True) == {}
+    assert (
+        build_outputs([40, 0], {"points_obstacles", "objects", "tracked_objects"}, is_blind=True)
+        == {}
+    )
 
 
 def test_odometry_has_the_covariances_of_the_result(build_outputs):
@@ -98,14 +110,18 @@ def test_stale_markers_are_deleted_for_each_frame_id():
 
     assert build_actions("a", build_object(1, 10, 5, speed=2), build_object(2, 30, 5)) == {
         ("a/car", 1): 0,
+        ("a/car/text", 1): 0,
         ("a/car/velocity", 1): 0,
         ("a/person", 2): 0,
+        ("a/person/text", 2): 0,
     }
     assert build_actions("b") == {}
     assert build_actions("a", build_object(1, 10, 5)) == {
         ("a/car", 1): 0,
+        ("a/car/text", 1): 0,
         ("a/car/velocity", 1): 2,
         ("a/person", 2): 2,
+        ("a/person/text", 2): 2,
     }
 
 
@@ -116,18 +132,108 @@ def test_detection_has_the_box_class_and_track_id():
     assert (detection.id, hypothesis.class_id, hypothesis.score) == ("7", "30", 0.9)
     assert (box.center.position.x, box.size.x, box.size.y, box.size.z) == (5, 4, 2, 1.5)
     assert 2 * np.arctan2(box.center.orientation.z, box.center.orientation.w) == pytest.approx(0.5)
+    variances = detection.results[0].pose.covariance[::7]
+    np.testing.assert_allclose(variances, [1, 2, 3, 0.05**2, 0.05**2, 0.2**2])
 
 
-@pytest.mark.skipif(not find_spec("vision_msgs"), reason="vision_msgs has no wheel")
-@pytest.mark.parametrize("name", ["Detection3DArray", "LabelInfo"])
-def test_bag_type_hash_equals_that_of_vision_msgs(name):
+def test_marker_text_has_the_class_and_speed_above_the_box():
+    objects = [build_object(1, 10, 5, speed=2.04), build_object(2, 30, 9)]
+    header = OUTPUT_BUILDER.build_header(1, "a")
+    markers = MarkerBuilder(OUTPUT_BUILDER, CLASSES).build_markers(header, objects).markers
+    texts = [
+        (m.text, m.pose.position.x, round(m.pose.position.z, 6)) for m in markers if m.type == 9
+    ]
+    assert texts == [("car\n2.0m/s", 5, 1.25), ("person", 9, 1.25)]
+
+
+def test_box_of_a_pitched_sensor_is_upright_and_has_the_covariance_of_its_filter():
+    tracks, table = np.zeros(1, TRACK_DTYPE), ClassTable(CLASSES)
+    values = {"axis": 1j, "is_transposed": True, "size": 2 + 4j, "top": 1.5, "velocity": 3}
+    values |= {"position_variance": (1, 2), "covariance": (0.1, 0.2), "velocity_variance": (3, 4)}
+    for name, value in (values | {"is_reported": True, "moving": True}).items():
+        tracks[name] = value
+    cloud_from_level = build_pose([0, 0, 0], Rotation.from_euler("yz", [0.5, 1]))
+    (tracked,) = build_objects(tracks, table, cloud_from_level)
+    np.testing.assert_allclose(tracked.orientation, cloud_from_level[:3, :3], atol=1e-12)
+    level_from_cloud = np.kron(np.eye(2), cloud_from_level[:3, :3].T)
+    expected = np.diag([2, 1, 0.01, 4, 3, 0.01])
+    expected[[0, 3, 1, 4], [3, 0, 4, 1]] = 0.2, 0.2, 0.1, 0.1
+    covariance = level_from_cloud @ tracked.covariance @ level_from_cloud.T
+    np.testing.assert_allclose(covariance, expected, atol=1e-12)
+
+    header = OUTPUT_BUILDER.build_header(1, "a")
+    for pose in (
+        build_detections(OUTPUT_BUILDER, header, [tracked]).detections[0].bbox.center,
+        MarkerBuilder(OUTPUT_BUILDER, CLASSES).build_markers(header, [tracked]).markers[0].pose,
+    ):
+        matrix = to_pose_matrix(pose.position, pose.orientation)
+        np.testing.assert_allclose(matrix[:3, :3], tracked.orientation, atol=1e-12)
+
+
+def test_tracked_objects_are_in_the_world_frame_with_twists_in_their_own(build_outputs):
+    pose = build_pose([100, 200, 3], Rotation.from_euler("z", np.pi / 2))
+    objects = build_object(258, 30, 5, speed=2), build_object(3, 10, 9), build_object(4, 99, 9)
+    (message,) = build_outputs([40], {"tracked_objects"}, pose=pose, objects=objects).values()
+    assert (message.header.frame_id, message.header.stamp.nanosec) == ("velodyne_odom", 7)
+    assert [tracked.classification[0].label for tracked in message.objects] == [7, 1, 0]
+    person, car = (tracked.kinematics for tracked in message.objects[:2])
+    assert [(k.is_stationary, k.orientation_availability) for k in (person, car)] == [
+        (0, 2),
+        (1, 1),
+    ]
+    assert message.objects[0].object_id.uuid[-4:].tolist() == [0, 0, 1, 2]
+    assert message.objects[0].shape.dimensions.x == 4
+
+    box, twist = person.pose_with_covariance, person.twist_with_covariance
+    expected = build_pose([100, 205, 3], Rotation.from_euler("z", np.pi / 2 + 0.5))
+    actual = to_pose_matrix(box.pose.position, box.pose.orientation)
+    np.testing.assert_allclose(actual, expected, atol=1e-12)
+    np.testing.assert_allclose(box.covariance[:15:7], [2, 1, 3])
+    linear = twist.twist.linear
+    assert (linear.x, linear.y) == pytest.approx((2 * np.sin(0.5), 2 * np.cos(0.5)))
+    assert twist.covariance[0] == pytest.approx(4 + np.sin(0.5) ** 2)
+
+
+@pytest.mark.parametrize(
+    "type_name",
+    [
+        "vision_msgs/msg/Detection3DArray",
+        "vision_msgs/msg/LabelInfo",
+        "autoware_perception_msgs/msg/TrackedObjects",
+    ],
+)
+def test_bag_type_hash_equals_that_of_the_installed_package(type_name):
+    package, _, name = type_name.split("/")
+    if not find_spec(package):
+        pytest.skip(f"{package} has no wheel")
     from ament_index_python.packages import get_package_share_directory
 
-    path = Path(get_package_share_directory("vision_msgs"), f"msg/{name}.json")
+    path = Path(get_package_share_directory(package), f"msg/{name}.json")
     if not path.exists():
         pytest.skip("Humble has no type hashes")
     expected = json.loads(path.read_text())["type_hashes"][0]["hash_string"]
-    assert OUTPUT_TYPES.hash_rihs01(f"vision_msgs/msg/{name}") == expected
+    assert OUTPUT_TYPES.hash_rihs01(type_name) == expected
+
+
+def test_published_tf_starts_at_the_base_frame_and_connects_the_odometry(segmenter, caplog):
+    mounting = build_pose([1, 0, 2], Rotation.from_euler("y", 0.5))
+    motion = build_pose([3, 1, 0], Rotation.from_euler("z", 0.3))
+    points, base = np.ones((1, 4), np.float32), BaseFrame("base_link", np.linalg.inv(mounting))
+    result = replace(segmenter(points), label=np.uint32([40]), pose=base.pose @ motion @ mounting)
+    scan = LabelledScan(OUTPUT_BUILDER.build_cloud(points, 7), points, result, base=base)
+    links = OdometryLinks()
+    assert links.compute_links(scan._replace(base=None), "odom") == []
+    assert "publish_tf needs the pose of velodyne" in caplog.text
+    vehicle, odometry = links.compute_links(scan, "odom")
+    assert (vehicle.frames, odometry.frames) == (("odom", "base_link"), ("odom", "velodyne_odom"))
+    np.testing.assert_allclose([vehicle.pose, odometry.pose], [motion, mounting], atol=1e-12)
+
+    given = scan._replace(world_frame="world", result=replace(result, pose=motion @ mounting))
+    (vehicle,) = links.compute_links(given, "odom")
+    assert vehicle.frames == ("world", "base_link")
+    np.testing.assert_allclose(vehicle.pose, motion, atol=1e-12)
+    scan.cloud.header.frame_id = "rear"
+    assert links.compute_links(scan, "odom") == []
 
 
 def test_twist_of_a_circular_drive_is_constant_in_the_sensor_frame():

@@ -17,7 +17,9 @@ from lidarseg_ros.visualisation.rendering import (
 
 CAR_INDEX, TEXT_INDEX = 3, 2  # in the palette
 CAR = TrackedObject(
-    1, 10, 0.9, np.array([10.0, 5, 0]), np.array([4.0, 2, 1.5]), np.pi / 2, np.zeros(3), False
+    *(1, 10, 0.9, np.array([10.0, 5, 0]), np.array([4.0, 2, 1.5]), np.pi / 2, np.zeros(3), False),
+    orientation=np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]]),
+    covariance=np.eye(6),
 )
 
 

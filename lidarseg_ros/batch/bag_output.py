@@ -17,9 +17,14 @@ from lidarseg_ros.io.recordings import Recording
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.io.tables import build_table
 from lidarseg_ros.labeller import Labeller
-from lidarseg_ros.outputs.builder import LabelledScan, OutputBuilder, RateLimiter
-from lidarseg_ros.outputs.replay import attach_twists, build_base_transform
-from lidarseg_ros.outputs.topics import LATCHED_TOPICS, resolve_topic, select_bag_topics
+from lidarseg_ros.outputs.builder import BaseFrame, LabelledScan, OutputBuilder, RateLimiter
+from lidarseg_ros.outputs.replay import attach_twists, build_base_pose, build_mounting
+from lidarseg_ros.outputs.topics import (
+    LATCHED_TOPICS,
+    WORLD_TOPICS,
+    resolve_topic,
+    select_bag_topics,
+)
 from lidarseg_ros.runtime.concurrency import prefetch_items
 from lidarseg_ros.settings import BagSettings
 
@@ -95,8 +100,8 @@ class _BagOutputs:
         self._labeller, self._map_period = labeller, settings.map_period
         self._builder = OutputBuilder(OUTPUT_BUILDER, labeller.segmenter.classes, settings)
         self._topics = select_bag_topics(settings)
-        if labeller.segmenter.settings.temporal == "none":  # which estimates no motion
-            self._topics.discard("~/odometry")
+        if labeller.segmenter.settings.temporal == "none":
+            self._topics -= WORLD_TOPICS
         for topic in sorted(self._topics):
             if resolve_topic(topic) in input_topics:
                 logger.warning("%s is not written: the input has that topic", resolve_topic(topic))
@@ -116,7 +121,8 @@ class _BagOutputs:
             time * 1e-9, self._map_period
         ):
             semantic_map = self._labeller.segmenter.get_map()
-        return LabelledScan(cloud, result, world_frame, semantic_map)
+        base = None if scan.base is None else BaseFrame(scan.base_frame, scan.base)
+        return LabelledScan(cloud, scan.points, result, world_frame, base, semantic_map)
 
     def write_scan(self, writer: BagWriter, time: int, scan: LabelledScan) -> None:
         while self._pending_latched:
@@ -146,11 +152,11 @@ def _convert_scans(recording: Recording) -> Iterator[_Entry]:
         time = to_nanoseconds(scan.stamp, first_stamp)
         if scan.pose is not None:
             messages = {
-                "/tf": builder.build_tf(scan.pose, time),
+                "/tf": build_base_pose(builder, scan.pose, time),
                 "/odom": builder.build_odometry(scan.pose, time, twist),
             }
             if not has_base_link:
-                messages["/tf_static"], has_base_link = build_base_transform(builder, time), True
+                messages["/tf_static"], has_base_link = build_mounting(builder, time), True
             for topic, message in messages.items():
                 is_latched = topic == "/tf_static"
                 yield _Entry(

@@ -1,4 +1,4 @@
-"""The message types of a labelled bag. rosbags has all but vision_msgs, whose fields are here."""
+"""The message types of a labelled bag. rosbags has most, and the others' fields are here."""
 
 import struct
 from dataclasses import replace
@@ -29,14 +29,40 @@ _VISION_FIELDS = {  # of version 4, as in Humble and later
     "VisionClass": ["uint16 class_id", "string class_name"],
     "LabelInfo": ["std_msgs/Header header", "VisionClass[] class_map", "float32 threshold"],
 }
+_AUTOWARE_FIELDS = {
+    "ObjectClassification": ["uint8 label", "float32 probability"],
+    "Shape": ["uint8 type", "geometry_msgs/Polygon footprint", "geometry_msgs/Vector3 dimensions"],
+    "TrackedObjectKinematics": [
+        "geometry_msgs/PoseWithCovariance pose_with_covariance",
+        "geometry_msgs/TwistWithCovariance twist_with_covariance",
+        "geometry_msgs/AccelWithCovariance acceleration_with_covariance",
+        "uint8 orientation_availability",
+        "bool is_stationary",
+    ],
+    "TrackedObject": [
+        "unique_identifier_msgs/UUID object_id",
+        "float32 existence_probability",
+        "ObjectClassification[] classification",
+        "TrackedObjectKinematics kinematics",
+        "Shape shape",
+    ],
+    "TrackedObjects": ["std_msgs/Header header", "TrackedObject[] objects"],
+}
+_PACKAGES = {"vision_msgs": _VISION_FIELDS, "autoware_perception_msgs": _AUTOWARE_FIELDS}
 
 # Not the readers' store: a ROS 1 bag's own vision_msgs must keep their recorded definitions.
 OUTPUT_TYPES = get_typestore(Stores.ROS2_HUMBLE)
-for _name, _fields in _VISION_FIELDS.items():
-    OUTPUT_TYPES.register(get_types_from_msg("\n".join(_fields), f"vision_msgs/msg/{_name}"))
-OUTPUT_BUILDER = MessageBuilder(
-    OUTPUT_TYPES.types.__getitem__, lambda data: np.frombuffer(data, np.uint8)
+OUTPUT_TYPES.register(
+    {
+        type_name: definition
+        for package, types in _PACKAGES.items()
+        for name, fields in types.items()
+        for type_name, definition in get_types_from_msg(
+            "\n".join(fields), f"{package}/msg/{name}"
+        ).items()
+    }
 )
+OUTPUT_BUILDER = MessageBuilder(OUTPUT_TYPES.types.__getitem__, np.asarray)
 
 
 @cache

@@ -113,6 +113,10 @@ class _ScanWriter:
         classes, is_filtered = labeller.segmenter.classes, bool(settings.keep or settings.remove)
         if settings.outputs:
             raise LidarsegError(f"--outputs names topics of a bag, but the output is {suffix}")
+        if settings.max_obstacle_height:
+            raise LidarsegError(
+                f"--max-obstacle-height applies to topics of a bag, but the output is {suffix}"
+            )
         if is_filtered and suffix == ".label":
             raise LidarsegError(
                 "--keep and --remove need a cloud or a bag as the output, because a .label file "

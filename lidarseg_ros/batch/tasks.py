@@ -30,7 +30,8 @@ _COMPARED_FIELDS = {
     "source": "the input path",
     "topics": "--topic or --odom-topic",
     "settings": "the settings",
-    "options": "--format, --keep, --remove, --outputs, --map-period or --columns",
+    "options": "--format, --keep, --remove, --outputs, --max-obstacle-height, --map-period or "
+    "--columns",
     "scans": "the input",
     "input_digest": "the input",
     "model_digest": "the model",

@@ -54,6 +54,10 @@ def segment(
     outputs: Annotated[
         list[str] | None, typer.Option(help=f"For a bag. {_BAG_FIELDS['outputs'].description}")
     ] = None,
+    max_obstacle_height: Annotated[
+        float | None,
+        typer.Option(help=f"For a bag. {_BAG_FIELDS['max_obstacle_height'].description}"),
+    ] = None,
     map_period: Annotated[
         float, typer.Option(help=f"For a bag. {_BAG_FIELDS['map_period'].description}")
     ] = _BAG_FIELDS["map_period"].default,
@@ -81,6 +85,7 @@ def segment(
     from lidarseg_ros.segmenter import Segmenter
 
     values = {"keep": keep, "remove": remove, "outputs": outputs, "map_period": map_period}
+    values |= {"max_obstacle_height": max_obstacle_height}
     with wrap_errors("settings"):
         job = JobSettings.model_validate(values | {"format": file_format})
     if len(scans) > 1 or jobs or cluster:

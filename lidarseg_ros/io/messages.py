@@ -41,13 +41,13 @@ def to_pose_matrix(position: Message, rotation: Message) -> np.ndarray | None:
 class MessageBuilder:
     """Sets every field, since rosbags has no defaults. Times are in nanoseconds, and poses 4x4.
 
-    `get_class` maps a name such as "std_msgs/msg/Header" to its class, and `wrap_bytes` an
-    `array.array` to the library's type for `uint8[]`.
+    `get_class` maps a name such as "std_msgs/msg/Header" to its class, and `wrap_array` an
+    `array.array` to the library's type for a sequence such as `uint8[]`.
     """
 
-    def __init__(self, get_class: Callable[[str], Any], wrap_bytes: Callable[[Any], Any]) -> None:
+    def __init__(self, get_class: Callable[[str], Any], wrap_array: Callable[[Any], Any]) -> None:
         self._get_class = cache(lambda name: get_class(name.replace("/", "/msg/")))
-        self.wrap_bytes = wrap_bytes
+        self.wrap_array = wrap_array
 
     def build_message(self, type_name: str, /, **fields: Any) -> Message:
         """`type_name` is such as "std_msgs/Header"."""
@@ -82,11 +82,11 @@ class MessageBuilder:
             is_bigendian=is_bigendian,
             point_step=point_step,
             row_step=point_step * width % 2**32,
-            data=self.wrap_bytes(data[:0]),
+            data=self.wrap_array(data[:0]),
             is_dense=is_dense,
         )
         # rclpy's constructor and its property would each copy the points into the slot `_data`.
-        setattr(cloud, "_data" if hasattr(cloud, "_data") else "data", self.wrap_bytes(data))
+        setattr(cloud, "_data" if hasattr(cloud, "_data") else "data", self.wrap_array(data))
         return cloud
 
     def build_odometry(

@@ -77,7 +77,7 @@ def select_points(layout: Layout, mask: np.ndarray) -> Layout:
 
 
 def append_fields(cloud: Cloud, columns: Mapping[str, np.ndarray]) -> Layout:
-    """Return the cloud's points with the (N,) `columns` appended, each aligned to 4 bytes.
+    """Return the cloud's points with the (N,) `columns` appended, each aligned to its size.
 
     The cloud's fields keep their offsets; a column replaces a field of the same name.
     """
@@ -90,7 +90,8 @@ def append_fields(cloud: Cloud, columns: Mapping[str, np.ndarray]) -> Layout:
         input_size = min(cloud.point_step, _MAX_POINT_STEP)
     point_step, appended = input_size, []
     for name, column in columns.items():
-        appended.append(Field(name, -(-point_step // 4) * 4, _DATATYPES[column.dtype]))
+        offset = -(-point_step // column.itemsize) * column.itemsize
+        appended.append(Field(name, offset, _DATATYPES[column.dtype]))
         point_step = _get_end_offset(appended[-1])
     data = _allocate_bytes(point_step * point_count)
 

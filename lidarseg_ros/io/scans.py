@@ -31,6 +31,7 @@ class Scan(NamedTuple):
     base: np.ndarray | None = None
     table: np.ndarray | None = None  # (N,) structured: every field of the file or message
     path: Path | None = None  # of a scan file
+    base_frame: str = ""  # the TF frame whose pose `base` is
 
 
 def count_points(path: Path, layout: ColumnLayout | None = None) -> int:

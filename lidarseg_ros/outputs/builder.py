@@ -1,6 +1,7 @@
 """Builds the output messages of each scan, for the node and for labelled bags."""
 
 import json
+import logging
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
@@ -16,24 +17,40 @@ from lidarseg_ros.model.classes import (
     build_colour_table,
     get_class_ids,
     get_group_ids,
-    get_obstacle_ids,
 )
+from lidarseg_ros.outputs.autoware import TrackedObjectsBuilder
 from lidarseg_ros.outputs.objects import MarkerBuilder, build_detections, build_label_info
+from lidarseg_ros.outputs.obstacle_scan import build_laser_scan, compute_ranges, is_level_at_sensor
 from lidarseg_ros.outputs.topics import SCAN_TOPICS
 from lidarseg_ros.result import Result
 from lidarseg_ros.settings import OutputSettings
 from lidarseg_ros.visualisation.range_image import render_range_image
 
-_FREE_SPACE_TOPICS = {"points_obstacles", "objects"}
+logger = logging.getLogger(__name__)
+
+_FREE_SPACE_TOPICS = {"obstacle_scan", "points_obstacles", "objects", "tracked_objects"}
+
+
+class BaseFrame(NamedTuple):
+    """The vehicle's TF frame."""
+
+    name: str
+    pose: np.ndarray  # (4, 4), from that frame to the cloud's
 
 
 class LabelledScan(NamedTuple):
     """What the messages of one scan are built from."""
 
     cloud: Message  # the input
+    points: np.ndarray  # (N, 4), decoded from it
     result: Result
     world_frame: str | None = None  # of the given poses; None if there have been none
+    base: BaseFrame | None = None  # None if the mounting is unknown
     semantic_map: SemanticMap | None = None  # None while no map is due
+
+    def get_world_frame(self) -> str:
+        """Return the frame that `result.pose` leads to."""
+        return self.world_frame or f"{self.cloud.header.frame_id}_odom"
 
 
 def build_label_fields(result: Result, colours: np.ndarray) -> dict[str, np.ndarray]:
@@ -44,7 +61,9 @@ def build_label_fields(result: Result, colours: np.ndarray) -> dict[str, np.ndar
         "rgb": colours.take(result.label).view(np.float32),  # packed, as PCL expects
         "instance": result.instance,
         "moving": result.moving.view(np.uint8),
-        "track_id": result.track_id,  # last, since sensor_msgs_py rejects trailing padding
+        "obstacle": result.obstacle.view(np.uint8),
+        "track_id": result.track_id,
+        "height": result.height,  # 4 bytes last, since sensor_msgs_py rejects trailing padding
     }
     return {name: values for name, values in fields.items() if values is not None}
 
@@ -56,7 +75,7 @@ def build_filter_table(settings: OutputSettings, classes: Sequence[SemanticClass
 
 
 class OutputBuilder:
-    """Builds the requested topics and no others. `filter_table` may be replaced between scans."""
+    """Builds the requested topics and no others."""
 
     def __init__(
         self, builder: MessageBuilder, classes: Sequence[SemanticClass], settings: OutputSettings
@@ -64,11 +83,17 @@ class OutputBuilder:
         self._builder, self._classes = builder, classes
         self._colours = build_colour_table(classes)
         self._markers = MarkerBuilder(builder, classes)
-        self.filter_table = build_filter_table(settings, classes)
-        self._obstacle_table = _build_id_table(get_obstacle_ids(classes))
+        self._tracked_objects = TrackedObjectsBuilder(builder, classes)
+        self._has_warned_of_tilt = False
+        self.apply_settings(settings)
         self._solid_table = _build_id_table(
             {entry.id for entry in classes} - {*get_group_ids("noise", classes)}
         )
+
+    def apply_settings(self, settings: OutputSettings) -> None:
+        """Apply `settings` from the next message on. On an error nothing changes."""
+        self._filter_table = build_filter_table(settings, self._classes)
+        self._max_obstacle_height = settings.max_obstacle_height
 
     def build_latched_message(self, topic: str) -> Message:
         """`topic` is one of `LATCHED_TOPICS`."""
@@ -88,6 +113,11 @@ class OutputBuilder:
         def get_layout() -> Layout:
             return append_fields(cloud, build_label_fields(result, self._colours))
 
+        @cache
+        def get_obstacle_mask() -> np.ndarray:
+            limit = self._max_obstacle_height
+            return result.obstacle & ~(result.height > limit) if limit else result.obstacle
+
         def build_labelled_cloud() -> Message:
             return self._builder.build_cloud_from_layout(
                 header,
@@ -102,12 +132,19 @@ class OutputBuilder:
             return self._builder.build_cloud_from_layout(header, layout, None, cloud.is_bigendian)
 
         factories: dict[str, Callable[[], Message | None]] = {
+            "obstacle_scan": lambda: self._build_obstacle_scan(scan, get_obstacle_mask()),
             "points_labelled": build_labelled_cloud,
-            "points_obstacles": lambda: build_subset(self._obstacle_table.take(label)),
+            "points_obstacles": lambda: build_subset(get_obstacle_mask()),
             "points_static": lambda: build_subset(self._solid_table.take(label) & ~result.moving),
-            "points_filtered": lambda: build_subset(self.filter_table.take(label)),
+            "points_filtered": lambda: build_subset(self._filter_table.take(label)),
             "~/odometry": lambda: self._build_odometry(scan),
             "objects": lambda: build_detections(self._builder, header, result.objects),
+            "tracked_objects": lambda: self._tracked_objects.build_objects(
+                self._replace_frame(header, scan.get_world_frame()),
+                header.frame_id,
+                result.pose,
+                result.objects,
+            ),
             "object_markers": lambda: self._markers.build_markers(header, result.objects),
             "range_image": lambda: self._build_range_image(header, result),
             "semantic_map": lambda: self._build_map(scan),
@@ -118,9 +155,29 @@ class OutputBuilder:
             if topic in topics and (message := factories[topic]()) is not None:
                 yield topic, message
 
+    def _build_obstacle_scan(self, scan: LabelledScan, is_obstacle: np.ndarray) -> Message | None:
+        """It is in the vehicle's frame, or else in the cloud's if that is level."""
+        header, result = scan.cloud.header, scan.result
+        if scan.base is None and not is_level_at_sensor(result.level_from_cloud):
+            if not self._has_warned_of_tilt:
+                logger.warning(
+                    "obstacle_scan is withheld: the frame %s is tilted or far from the sensor, "
+                    "and TF does not connect it to the vehicle's base frame",
+                    header.frame_id,
+                )
+            self._has_warned_of_tilt = True
+            return None
+        frame, pose = scan.base or (header.frame_id, np.eye(4))
+        is_ground = self._solid_table.take(result.label) & ~result.obstacle
+        ranges = compute_ranges(scan.points, np.linalg.inv(pose), is_obstacle, is_ground)
+        return build_laser_scan(self._builder, self._replace_frame(header, frame), ranges)
+
+    def _replace_frame(self, header: Message, frame: str) -> Message:
+        return self._builder.build_message("std_msgs/Header", stamp=header.stamp, frame_id=frame)
+
     def _build_odometry(self, scan: LabelledScan) -> Message | None:
         header, result = scan.cloud.header, scan.result
-        frames = scan.world_frame or f"{header.frame_id}_odom", header.frame_id
+        frames = scan.get_world_frame(), header.frame_id
         if not result.label.any() or frames[0] == frames[1]:
             return None
         message = self._builder.build_odometry(
@@ -141,7 +198,7 @@ class OutputBuilder:
             encoding="rgb8",
             is_bigendian=0,
             step=3 * width,
-            data=self._builder.wrap_bytes(data),
+            data=self._builder.wrap_array(data),
         )
 
     def _build_map(self, scan: LabelledScan) -> Message | None:

@@ -6,18 +6,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lidarseg_ros.geometry.quaternions import compute_quaternion
 from lidarseg_ros.io.messages import Message, MessageBuilder
 from lidarseg_ros.labeller import MAX_FRAME_IDS
 from lidarseg_ros.model.classes import SemanticClass
-from lidarseg_ros.objects.tracker import TrackedObject
+from lidarseg_ros.objects.tracked_object import TrackedObject
 
-_ARROW, _CUBE = 0, 1  # Marker.type
+_ARROW, _CUBE, _TEXT = 0, 1, 9  # Marker.type
 _ADD, _DELETE = 0, 2  # Marker.action
 _LIFETIME_SECONDS = 2  # removes a marker whose DELETE was lost
 _BOX_OPACITY = 0.35
 _ARROW_SCALE = (0.12, 0.35, 0.0)  # metres: shaft diameter, head diameter, default head length
+_TEXT_HEIGHT = 0.5  # metres
 _MIN_BOX_SIZE = 0.05  # metres; RViz rejects a scale of 0
 _ORIGIN, _NO_ROTATION = (0, 0, 0), (0, 0, 0, 1)
+_ANGLE_VARIANCES = np.square([0.05, 0.05, 0.2])  # rad², of roll, pitch and yaw; assumed
+
+
+def compute_pose_covariance(tracked: TrackedObject, rotation: np.ndarray) -> np.ndarray:
+    """Return (6, 6) in ROS's order, along the axes that the 3x3 `rotation` maps the cloud's to."""
+    covariance, axes = np.zeros((6, 6)), rotation @ tracked.orientation
+    covariance[:3, :3] = rotation @ tracked.covariance[:3, :3] @ rotation.T
+    covariance[3:, 3:] = axes * _ANGLE_VARIANCES @ axes.T
+    return covariance
 
 
 def build_detections(
@@ -35,7 +46,9 @@ def build_detections(
         result = build(
             "vision_msgs/ObjectHypothesisWithPose",
             hypothesis=hypothesis,
-            pose=builder.build_pose_with_covariance(pose, np.zeros((6, 6))),
+            pose=builder.build_pose_with_covariance(
+                pose, compute_pose_covariance(tracked, np.eye(3))
+            ),
         )
         size = builder.build_xyz("Vector3", tracked.size)
         box = build("vision_msgs/BoundingBox3D", center=pose, size=size)
@@ -56,10 +69,10 @@ def build_label_info(builder: MessageBuilder, classes: Sequence[SemanticClass]) 
 
 
 class MarkerBuilder:
-    """Builds a box for each object, an arrow for each moving one, and deletes stale markers.
+    """Builds each object's box and text, an arrow if it moves, and deletes stale markers.
 
-    A marker's `id` is the track id. Its `ns` is "<frame id>/<class name>", with "/velocity"
-    appended for an arrow, whose length is the distance covered in one second.
+    A marker's `id` is the track id. Its `ns` is "<frame id>/<class name>", with "/text" appended
+    for a text, and "/velocity" for an arrow, whose length is the distance covered in one second.
     """
 
     def __init__(self, builder: MessageBuilder, classes: Sequence[SemanticClass]) -> None:
@@ -67,8 +80,9 @@ class MarkerBuilder:
         self._names = {entry.id: entry.name for entry in classes}
         self._box_colours = {c.id: self._build_colour(c.colour, _BOX_OPACITY) for c in classes}
         self._previous_keys: dict[str, set[tuple[str, int]]] = {}  # ns and id, by frame id
-        build, no_bytes = builder.build_message, builder.wrap_bytes(array("B"))
+        build, no_bytes = builder.build_message, builder.wrap_array(array("B"))
         header = builder.build_header(0, "")
+        self._text_scale = builder.build_xyz("Vector3", (0, 0, _TEXT_HEIGHT))
         self._arrow_fields = {  # also the defaults of the other markers
             "type": _ARROW,
             "action": _ADD,
@@ -102,6 +116,14 @@ class MarkerBuilder:
                 "scale": builder.build_xyz("Vector3", tracked.size.clip(_MIN_BOX_SIZE)),
                 "color": self._box_colours[tracked.label],
             }
+            above = tracked.orientation[:, 2] * (tracked.size[2] / 2 + _TEXT_HEIGHT)
+            speed = f"\n{math.hypot(*tracked.velocity):.1f}m/s" if tracked.moving else ""
+            fields_by_key[f"{namespace}/text", marker_id] = {
+                "type": _TEXT,
+                "pose": builder.build_pose(tracked.position + above, _NO_ROTATION),
+                "scale": self._text_scale,
+                "text": self._names[tracked.label] + speed,
+            }
             if tracked.moving:
                 ends = tracked.position, tracked.position + tracked.velocity
                 points = [builder.build_xyz("Point", end) for end in ends]
@@ -129,5 +151,4 @@ class MarkerBuilder:
 
 
 def _build_box_pose(builder: MessageBuilder, tracked: TrackedObject) -> Message:
-    half_yaw = tracked.yaw / 2
-    return builder.build_pose(tracked.position, (0, 0, math.sin(half_yaw), math.cos(half_yaw)))
+    return builder.build_pose(tracked.position, compute_quaternion(tracked.orientation))

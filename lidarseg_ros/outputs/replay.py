@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist
-from lidarseg_ros.io.messages import BASE_FRAME, SENSOR_FRAME, Message, MessageBuilder
+from lidarseg_ros.io.messages import BASE_FRAME, SENSOR_FRAME, WORLD_FRAME, Message, MessageBuilder
 
 
 class Posed(Protocol):
@@ -37,9 +37,14 @@ def attach_twists(scans: Iterable[T]) -> Iterator[tuple[T, np.ndarray | None]]:
         backward = forward
 
 
-def build_base_transform(builder: MessageBuilder, time: int) -> Message:
-    """Build the static transform of `base_link`, which coincides with the sensor.
+def build_base_pose(builder: MessageBuilder, pose: np.ndarray, time: int) -> Message:
+    """Build the transform from `odom` to `base_link`, for the sensor's 4x4 `pose`."""
+    return builder.build_tf(pose, time, (WORLD_FRAME, BASE_FRAME))
 
-    Scan files do not record the mounting. It is the sensor's child, whose parent is `odom`.
+
+def build_mounting(builder: MessageBuilder, time: int) -> Message:
+    """Build the static transform from `base_link` to the sensor.
+
+    It is the identity, since scan files do not record the mounting.
     """
-    return builder.build_tf(np.eye(4), time, (SENSOR_FRAME, BASE_FRAME))
+    return builder.build_tf(np.eye(4), time, (BASE_FRAME, SENSOR_FRAME))

@@ -7,10 +7,12 @@ from lidarseg_ros.validation import format_unknown_name
 
 NODE_NAME = "lidarseg"
 SCAN_TOPICS = {  # message types; published in this order, so the most urgent come first
+    "obstacle_scan": "sensor_msgs/msg/LaserScan",
     "points_labelled": CLOUD,
     "points_obstacles": CLOUD,
     "~/odometry": "nav_msgs/msg/Odometry",
     "objects": "vision_msgs/msg/Detection3DArray",
+    "tracked_objects": "autoware_perception_msgs/msg/TrackedObjects",
     "points_static": CLOUD,
     "points_filtered": CLOUD,
     "object_markers": "visualization_msgs/msg/MarkerArray",
@@ -19,8 +21,16 @@ SCAN_TOPICS = {  # message types; published in this order, so the most urgent co
 }
 LATCHED_TOPICS = {"legend": "std_msgs/msg/String", "label_info": "vision_msgs/msg/LabelInfo"}
 CLOUD_TOPICS = tuple(topic for topic, type_name in SCAN_TOPICS.items() if type_name == CLOUD)
+WORLD_TOPICS = {"~/odometry", "tracked_objects"}  # need a pose, which temporal=none lacks
 # The others repeat points that `points_labelled` has, which would double a bag's size.
-_DEFAULT_BAG_TOPICS = ("~/odometry", "objects", "object_markers", "semantic_map")
+_DEFAULT_BAG_TOPICS = (
+    "obstacle_scan",
+    "~/odometry",
+    "objects",
+    "tracked_objects",
+    "object_markers",
+    "semantic_map",
+)
 
 
 def resolve_topic(topic: str) -> str:

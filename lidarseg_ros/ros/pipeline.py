@@ -15,16 +15,19 @@ from lidarseg_ros.io.messages import UNKNOWN_COVARIANCE, get_stamp_seconds
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.labeller import Labeller
 from lidarseg_ros.outputs.builder import (
+    BaseFrame,
     LabelledScan,
     OutputBuilder,
     RateLimiter,
     build_filter_table,
 )
+from lidarseg_ros.outputs.obstacle_scan import load_kernel
+from lidarseg_ros.outputs.topics import WORLD_TOPICS
 from lidarseg_ros.result import Result
 from lidarseg_ros.ros import READY_LOG_PREFIX
 from lidarseg_ros.ros.health import HealthMonitor
 from lidarseg_ros.ros.node_runner import BUILD
-from lidarseg_ros.ros.outputs import OutputPublisher
+from lidarseg_ros.ros.outputs import OutputPublisher, check_tf_support
 from lidarseg_ros.ros.pose_sources import PoseSources
 from lidarseg_ros.ros.scan_queue import ScanQueue
 from lidarseg_ros.ros.subscription import MatchingSubscription
@@ -36,12 +39,14 @@ class Pipeline:
     """Subscribes to `points` between `start` and `stop`, and publishes each scan's outputs."""
 
     def __init__(self, node: Node, settings: NodeSettings) -> None:
+        check_tf_support(settings)
         segmenter = Segmenter(**dict(get_segmenter_settings(settings)))
         self._node, self._settings, self._labeller = node, settings, Labeller(segmenter)
         self._builder = OutputBuilder(BUILD, segmenter.classes, settings)
         self._outputs = OutputPublisher(node, self._builder)
         node.get_logger().info("Warming up; the first start after an install also compiles")
         segmenter.warm_up()
+        load_kernel()
         gc.collect()
         gc.freeze()  # a full collection of the libraries' objects would take longer than a scan
         self._poses, self._map_limiter = PoseSources(node, settings), RateLimiter()
@@ -85,11 +90,12 @@ class Pipeline:
 
     def apply_settings(self, settings: NodeSettings) -> None:
         """Apply all of `settings` or, on an error, none."""
-        filter_table = build_filter_table(settings, self._labeller.segmenter.classes)
+        check_tf_support(settings)
+        build_filter_table(settings, self._labeller.segmenter.classes)  # raises for a wrong name
         with self._lock:
             if self._labeller.apply_settings(get_segmenter_settings(settings)):
                 self._has_restarted = self._has_labelled
-            self._builder.filter_table = filter_table
+            self._builder.apply_settings(settings)
             self._settings = self._poses.settings = settings
 
     def get_report(self) -> tuple[list[str], dict[str, str]]:
@@ -140,9 +146,13 @@ class Pipeline:
             self._health.record_scan_warnings(frame, result.warnings)
         else:  # a default-constructed message says nothing about the surroundings
             topics &= {"points_labelled", "points_filtered"}
-        if self._settings.temporal == "none":  # which estimates no motion
-            topics.discard("~/odometry")
-        labelled = LabelledScan(cloud, result, world_frame)
+        settings = self._settings
+        base_frame = None if base is None else BaseFrame(settings.base_frame, base)
+        labelled = LabelledScan(cloud, scan.points, result, world_frame, base_frame)
+        if settings.temporal == "none":
+            topics -= WORLD_TOPICS
+        elif settings.publish_tf:  # first, since subscribers look it up at the outputs' stamp
+            self._outputs.publish_tf(labelled, settings.fixed_frame)
         self._outputs.publish_scan(labelled, topics)
         self._health.record_event("labelled", latency=time.monotonic() - arrival_time)
         if "semantic_map" in topics:

@@ -104,6 +104,8 @@ class PoseSources:
 
     def _get_base(self, header: Message) -> np.ndarray | None:
         """Return the pose of `base_frame` in the cloud's frame, by TF or else by `mounting`."""
+        if header.frame_id == self.settings.base_frame:
+            return np.eye(4)
         base = self._get_nearest_transform(header.frame_id, self.settings.base_frame, header.stamp)
         mounting = self._get_configured_mounting()
         return np.linalg.inv(mounting) if base is None and mounting is not None else base
@@ -119,7 +121,8 @@ class PoseSources:
     def _wait_for_pose(self, cloud: PointCloud2, arrival_time: float) -> np.ndarray | None:
         state, frame, fixed_frame = self._state, cloud.header.frame_id, self.settings.fixed_frame
         mounting = self._get_mounting(frame)
-        is_in_tf = self._get_transform(fixed_frame, frame) is not None
+        is_own_tf = self.settings.publish_tf and frame != fixed_frame
+        is_in_tf = not is_own_tf and self._get_transform(fixed_frame, frame) is not None
         skips_wait = (
             state.miss_count >= _MAX_MISSED_POSES and state.miss_count % _RETRY_INTERVAL_SCANS
         )

@@ -16,7 +16,7 @@ from sensor_msgs.msg import PointCloud2
 from lidarseg_ros.io.kitti import read_frames
 from lidarseg_ros.io.messages import to_nanoseconds
 from lidarseg_ros.io.tables import build_table
-from lidarseg_ros.outputs.replay import attach_twists, build_base_transform
+from lidarseg_ros.outputs.replay import attach_twists, build_base_pose, build_mounting
 from lidarseg_ros.ros.node_runner import (
     BUILD,
     LATCHED_QOS,
@@ -42,14 +42,14 @@ class ScanPublisher:
                 import_message_class("tf2_msgs/msg/TFMessage"), "/tf", 100
             )
             static_tf = node.create_publisher(self.tf.msg_type, "/tf_static", LATCHED_QOS)
-            static_tf.publish(build_base_transform(BUILD, 0))
+            static_tf.publish(build_mounting(BUILD, 0))
 
     def publish_pose(
         self, pose: np.ndarray | None, time: int, twist: np.ndarray | None = None
     ) -> None:
         if pose is not None:
             if self.tf:
-                self.tf.publish(BUILD.build_tf(pose, time))
+                self.tf.publish(build_base_pose(BUILD, pose, time))
             self.odometry.publish(BUILD.build_odometry(pose, time, twist))
 
 

@@ -90,6 +90,8 @@ class BagScans:
     def _build_scan(self, cloud: Message, name: str) -> Scan:
         stamp, frame = get_stamp_seconds(cloud), cloud.header.frame_id
         points, ring, times = pointcloud2.decode_cloud(cloud)
-        pose, viewpoint, up, base = self._poses.locate_cloud(frame, stamp)
+        location = self._poses.locate_cloud(frame, stamp)._asdict()
         table = pointcloud2.view_records(cloud) if len(points) else None
-        return Scan(points, ring, times, pose, stamp, frame, name, viewpoint, up, base, table)
+        return Scan(
+            points, ring, times, stamp=stamp, frame=frame, name=name, table=table, **location
+        )

@@ -29,6 +29,7 @@ class CloudLocation(NamedTuple):
     viewpoint: np.ndarray | None
     up: np.ndarray | None
     base: np.ndarray | None
+    base_frame: str  # empty if `base` is None
 
 
 class BagPoses:
@@ -54,12 +55,13 @@ class BagPoses:
 
     def locate_cloud(self, frame: str, stamp: float) -> CloudLocation:
         frame = frame.lstrip("/")
-        base = self._find_base(frame, stamp)
+        base_frame, base = self._find_base(frame, stamp)
         return CloudLocation(
             self._find_pose(frame, stamp),
             self._find_viewpoint(frame, stamp),
             self._find_root_up(frame, stamp) if base is None else base[:3, 2],
             base,
+            base_frame,
         )
 
     def _add_odometry(self, message: Message) -> None:
@@ -104,14 +106,13 @@ class BagPoses:
         parents = {name: link.parent for name, link in self._tree.links.items()}
         return list_lidar_frames(parents, frame)
 
-    def _find_base(self, frame: str, stamp: float) -> np.ndarray | None:
-        """Return the pose of the base frame in `frame`."""
+    def _find_base(self, frame: str, stamp: float) -> tuple[str, np.ndarray | None]:
+        """Return the name of the base frame, and its pose in `frame`."""
         names = {*self._tree.links, *self._tree.get_ancestors(frame)}
-        poses = (
-            self._tree.lookup_transform(frame, name, stamp)
-            for name in sorted(filter(_BASE_FRAME.search, names))
-        )
-        return next((pose for pose in poses if pose is not None), None)
+        for name in sorted(filter(_BASE_FRAME.search, names)):
+            if (pose := self._tree.lookup_transform(frame, name, stamp)) is not None:
+                return name, pose
+        return "", None
 
     def _find_root_up(self, frame: str, stamp: float) -> np.ndarray | None:
         """Return the z axis of the tree's root, unless that is a sensor's frame."""

@@ -24,7 +24,7 @@ from lidarseg_ros.io.overwrite import SIGNATURE, check_output, check_replaceable
 from lidarseg_ros.io.paths import list_bag_files
 
 logger = logging.getLogger(__name__)
-BUILD = MessageBuilder(TYPES.types.__getitem__, lambda data: np.frombuffer(data, np.uint8))
+BUILD = MessageBuilder(TYPES.types.__getitem__, np.asarray)
 
 
 class BagWriter:
