@@ -58,7 +58,7 @@ def build_label_fields(result: Result, colours: np.ndarray) -> dict[str, np.ndar
     fields = {
         "label": result.label,
         "probability": result.probability,
-        "rgb": colours.take(result.label).view(np.float32),  # packed, as PCL expects
+        "rgb": colours.take(result.label, mode="clip").view(np.float32),  # packed, as PCL expects
         "instance": result.instance,
         "moving": result.moving.view(np.uint8),
         "obstacle": result.obstacle.view(np.uint8),
@@ -71,7 +71,10 @@ def build_label_fields(result: Result, colours: np.ndarray) -> dict[str, np.ndar
 def build_filter_table(settings: OutputSettings, classes: Sequence[SemanticClass]) -> np.ndarray:
     """Return, by label id, whether a point belongs in `points_filtered`."""
     kept_ids = get_class_ids(settings.keep or [entry.name for entry in classes], classes)
-    return _build_id_table({*kept_ids} - {*get_class_ids(settings.remove or [], classes)})
+    table = np.zeros(1 << 16, bool)
+    table[kept_ids] = True
+    table[get_class_ids(settings.remove or [], classes)] = False
+    return table
 
 
 class OutputBuilder:
@@ -86,9 +89,7 @@ class OutputBuilder:
         self._tracked_objects = TrackedObjectsBuilder(builder, classes)
         self._has_warned_of_tilt = False
         self.apply_settings(settings)
-        self._solid_table = _build_id_table(
-            {entry.id for entry in classes} - {*get_group_ids("noise", classes)}
-        )
+        self._noise_ids = get_group_ids("noise", classes)
 
     def apply_settings(self, settings: OutputSettings) -> None:
         """Apply `settings` from the next message on. On an error nothing changes."""
@@ -135,7 +136,7 @@ class OutputBuilder:
             "obstacle_scan": lambda: self._build_obstacle_scan(scan, get_obstacle_mask()),
             "points_labelled": build_labelled_cloud,
             "points_obstacles": lambda: build_subset(get_obstacle_mask()),
-            "points_static": lambda: build_subset(self._solid_table.take(label) & ~result.moving),
+            "points_static": lambda: build_subset(self._find_solid_points(label) & ~result.moving),
             "points_filtered": lambda: build_subset(self._filter_table.take(label)),
             "~/odometry": lambda: self._build_odometry(scan),
             "objects": lambda: build_detections(self._builder, header, result.objects),
@@ -168,9 +169,13 @@ class OutputBuilder:
             self._has_warned_of_tilt = True
             return None
         frame, pose = scan.base or (header.frame_id, np.eye(4))
-        is_ground = self._solid_table.take(result.label) & ~result.obstacle
+        is_ground = self._find_solid_points(result.label) & ~result.obstacle
         ranges = compute_ranges(scan.points, np.linalg.inv(pose), is_obstacle, is_ground)
         return build_laser_scan(self._builder, self._replace_frame(header, frame), ranges)
+
+    def _find_solid_points(self, label: np.ndarray) -> np.ndarray:
+        """Return the mask of the valid points that are not noise."""
+        return np.logical_and.reduce([label != label_id for label_id in (0, *self._noise_ids)])
 
     def _replace_frame(self, header: Message, frame: str) -> Message:
         return self._builder.build_message("std_msgs/Header", stamp=header.stamp, frame_id=frame)
@@ -228,9 +233,3 @@ class RateLimiter:
             return False
         self._last_time = time
         return True
-
-
-def _build_id_table(label_ids: Collection[int]) -> np.ndarray:
-    table = np.zeros(1 << 16, bool)
-    table[[*label_ids]] = True
-    return table
