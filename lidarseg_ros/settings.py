@@ -167,8 +167,8 @@ class BagSettings(OutputSettings):
 
     outputs: Names | None = Field(
         None,
-        description="Topics to write beside points_labelled, or all; unset is obstacle_scan, "
-        "odometry, objects, tracked_objects, object_markers and semantic_map.",
+        description="Topics to write beside points_labelled, or all; unset is odometry, objects, "
+        "object_markers and semantic_map.",
     )
 
 

@@ -22,15 +22,8 @@ SCAN_TOPICS = {  # message types; published in this order, so the most urgent co
 LATCHED_TOPICS = {"legend": "std_msgs/msg/String", "label_info": "vision_msgs/msg/LabelInfo"}
 CLOUD_TOPICS = tuple(topic for topic, type_name in SCAN_TOPICS.items() if type_name == CLOUD)
 WORLD_TOPICS = {"~/odometry", "tracked_objects"}  # need a pose, which temporal=none lacks
-# The others repeat points that `points_labelled` has, which would double a bag's size.
-_DEFAULT_BAG_TOPICS = (
-    "obstacle_scan",
-    "~/odometry",
-    "objects",
-    "tracked_objects",
-    "object_markers",
-    "semantic_map",
-)
+# The subsets would double a bag's size, and each further topic slows the labelling of a bag.
+_DEFAULT_BAG_TOPICS = ("~/odometry", "objects", "object_markers", "semantic_map")
 
 
 def resolve_topic(topic: str) -> str:
