@@ -150,7 +150,7 @@ def test_a_point_network_with_refinement_publishes_instances(sequence, simulated
     for cloud, scan in zip(clouds, simulated, strict=True):
         assert cloud["fields"][7] == ("instance", 28, 6, 1)
         words, expected = (
-            np.frombuffer(cloud["data"], "<u4").reshape(-1, 10),
+            np.frombuffer(cloud["data"], "<u4").reshape(-1, 11),
             segmenter(scan.points),
         )
         assert np.mean((words[:, 4] == expected.label) & (words[:, 7] == expected.instance)) > 0.99
