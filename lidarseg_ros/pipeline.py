@@ -9,6 +9,7 @@ from lidarseg_ros.ground.stage import compute_level_frame, estimate_ground
 from lidarseg_ros.inference.engine import Engine
 from lidarseg_ros.inference.predictors import create_predictor
 from lidarseg_ros.inference.refinement import SegmentRefiner
+from lidarseg_ros.inference.room_prior import apply_room_prior
 from lidarseg_ros.inputs import InputScan
 from lidarseg_ros.model.class_table import ClassTable
 from lidarseg_ros.objects.tracker import ObjectTracker
@@ -36,6 +37,7 @@ class Pipeline:
         self._predictor, self._refiner = create_predictor(engine, settings.temporal), refiner
         self.fusion = BayesFilter(self.table, metadata.temperature, executor)
         self._uses_map = settings.temporal in ("auto", "bayes")
+        self._max_step = settings.max_step
         self._tracker = ObjectTracker(self.table, executor)
         self._emitter = Emitter(self.table, metadata.temperature, executor)
 
@@ -47,6 +49,7 @@ class Pipeline:
             self._tracker.reset()
 
         self._predictor.predict_logits(scan)
+        apply_room_prior(scan, self.table)
         timer.end_stage("network")
 
         self.fusion.fuse_logits(scan)
@@ -57,7 +60,7 @@ class Pipeline:
         # Fit the ground, while the tracker makes the free-space tests that need no classes.
         scan.level_from_rays = compute_level_frame(scan)
         self._tracker.start_scan(scan)
-        estimate_ground(scan, self.table)
+        estimate_ground(scan, self.table, self._max_step)
         self._emitter.decide_pixels(scan)
         timer.end_stage("ground")
 

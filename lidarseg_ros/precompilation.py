@@ -75,7 +75,7 @@ def run_last_stages() -> None:
     tracker.update_tracks(scan)
     emitter.decide_pixels(scan)
     emitter.decide_points(scan)
-    estimate_ground(scan, table)
+    estimate_ground(scan, table, None)
     fusion.fuse_logits(scan)
     scan.tracks["moving"] = True
     fusion.remove_moving_sites(scan)

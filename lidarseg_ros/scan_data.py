@@ -53,7 +53,7 @@ class ScanData:
     pixels: np.ndarray  # (N,) int32, each point's own pixel; -1 if invalid or on the ego vehicle
     image: RangeImage
     ground: GroundPlane
-    is_ground_detected: bool  # if False, `ground` is level, at a car roof's distance below
+    is_ground_detected: bool  # if False, `ground` is level, at the lowest returns
     elevation_counts: np.ndarray  # points in each elevation bin
     return_ranges: np.ndarray  # (P,) `image.range`, with the detected ego vehicle's returns
     rays_from_cloud: np.ndarray = field(default_factory=lambda: np.eye(4))  # at the stamp
@@ -83,7 +83,9 @@ class ScanData:
     level_from_rays: np.ndarray = field(init=False)  # (4, 4)
     surface: np.ndarray = field(init=False)  # as `ground.surface.fit_surface` returns
     obstacle_levels: np.ndarray = field(init=False)  # (P,) the z above which a point protrudes
-    pixel_shapes: np.ndarray = field(init=False)  # (P,) uint8 flags of `ground.stage`
+    pixel_shapes: np.ndarray = field(
+        init=False
+    )  # (P,) uint8 flags of the package `ground`
     pixel_classes: np.ndarray = field(init=False)  # (P,) uint32 indices, reconciled with geometry
     pixel_probabilities: np.ndarray = field(init=False)  # (P,) float32
     pixel_heights: np.ndarray = field(init=False)  # (P,) float32, above the surface

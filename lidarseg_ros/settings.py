@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from lidarseg_ros.validation import StrictModel
 
+GEOMETRIC_MODEL = "geometric"  # the value of `model` that loads no network
 ENGINE_SETTINGS = (
     "model",
     "device",
@@ -66,7 +67,9 @@ Pose = Annotated[tuple[float, float, float, float, float, float], BeforeValidato
 class SegmenterSettings(StrictModel):
     """Keywords of `Segmenter`, and flags of the commands."""
 
-    model: str | None = Field(None, description="Model file; unset is the shipped model.")
+    model: str | None = Field(
+        None, description="Model file, or geometric for no network; unset is the shipped model."
+    )
     temporal: Literal["auto", "none", "bayes", "convlstm"] = Field(
         "auto", description="Fusion of consecutive scans; auto is the best that the model supports."
     )
@@ -124,6 +127,13 @@ class SegmenterSettings(StrictModel):
         None,
         description="The robot's outline in base_frame, in metres, as in Nav2: [[x, y], ...]. "
         "Points above it get label 0; unset detects the vehicle.",
+    )
+    max_step: float | None = Field(
+        None,
+        gt=0,
+        le=2,
+        description="The highest step, up or down, that is still ground, in metres; unset is a "
+        "tenth of the sensor's height, from 0.05 to 0.2.",
     )
     intensity: Literal["auto", "ignore"] = Field(
         "auto", description="auto uses intensities of any scale; ignore labels by shape alone."

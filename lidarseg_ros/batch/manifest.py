@@ -10,7 +10,7 @@ from lidarseg_ros.io.atomic import write_atomically
 from lidarseg_ros.io.recordings import FileScans, Recording
 from lidarseg_ros.model.metadata import REFINER_NETWORK
 from lidarseg_ros.resources import get_resource_path
-from lidarseg_ros.settings import SegmenterSettings
+from lidarseg_ros.settings import GEOMETRIC_MODEL, SegmenterSettings
 
 _MAX_MANIFEST_BYTES = 1 << 26
 
@@ -48,11 +48,13 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
         temporary_path.write_text(manifest.model_dump_json(indent=1), "utf-8")
 
 
-def list_custom_models(settings: SegmenterSettings) -> list[Path]:
-    """Return the files that `model` and `refine` name."""
-    return [
-        Path(name) for name in (settings.model, settings.refine) if name and name != REFINER_NETWORK
-    ]
+def get_model_files(settings: SegmenterSettings) -> dict[str, Path]:
+    """Return the files that the settings `model` and `refine` name."""
+    values = (
+        ("model", settings.model, GEOMETRIC_MODEL),
+        ("refine", settings.refine, REFINER_NETWORK),
+    )
+    return {key: Path(name) for key, name, built_in in values if name and name != built_in}
 
 
 def compute_input_digest(recording: Recording) -> str:
@@ -70,7 +72,7 @@ def compute_input_digest(recording: Recording) -> str:
 
 def compute_model_digest(settings: SegmenterSettings) -> str:
     """Hash the contents of the model files that `settings` may load."""
-    paths = list_custom_models(settings)
+    paths = list(get_model_files(settings).values())
     if settings.model is None:
         paths += sorted(get_resource_path("models").glob("compact*"))
     if settings.refine == REFINER_NETWORK:

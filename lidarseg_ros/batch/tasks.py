@@ -12,7 +12,7 @@ from lidarseg_ros.batch.manifest import (
     Manifest,
     compute_input_digest,
     compute_model_digest,
-    list_custom_models,
+    get_model_files,
     read_manifest,
     write_manifest,
 )
@@ -189,7 +189,7 @@ def _upgrade_manifest(
         is_same_input &= files == sizes
     else:
         files = _get_file_sizes(output.parent, [output.name])
-    is_same_model = are_unmodified(list_custom_models(task.settings))
+    is_same_model = are_unmodified(list(get_model_files(task.settings).values()))
     return previous.model_copy(
         update={
             "files": files,

@@ -103,10 +103,10 @@ def segment(
 def _run_batch(template: "Task", inputs: list[Path], jobs: int | None, cluster: str | None) -> None:
     """Run a copy of `template` for each of `inputs`. Its `output` is their common directory."""
     from lidarseg_ros.batch.job import BAG_SUFFIXES
+    from lidarseg_ros.batch.manifest import get_model_files
     from lidarseg_ros.batch.tasks import assign_output_names
     from lidarseg_ros.batch.workers import run_locally, run_on_ray
     from lidarseg_ros.io.paths import SCAN_SUFFIXES
-    from lidarseg_ros.model.metadata import REFINER_NETWORK
     from lidarseg_ros.outputs.builder import build_filter_table
     from lidarseg_ros.runtime.concurrency import count_cores
     from lidarseg_ros.segmenter import Segmenter
@@ -123,9 +123,7 @@ def _run_batch(template: "Task", inputs: list[Path], jobs: int | None, cluster: 
     jobs = min(jobs or min(count_cores(), _MAX_DEFAULT_JOBS), len(sources))
     default_threads = 1 if cluster else min(max(count_cores() // jobs, 1), _MAX_DEFAULT_THREADS)
     model_paths = {
-        key: str(Path(name).expanduser().resolve())
-        for key, name in [("model", settings.model), ("refine", settings.refine)]
-        if name and name != REFINER_NETWORK
+        key: str(path.expanduser().resolve()) for key, path in get_model_files(settings).items()
     }
     settings = settings.model_copy(
         update={"threads": settings.threads or default_threads, **model_paths}

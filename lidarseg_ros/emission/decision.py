@@ -10,8 +10,8 @@ from lidarseg_ros.geometry.projection import (
     search_window,
 )
 from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.ground.flatness import FLAT_TOLERANCE
-from lidarseg_ros.ground.stage import IS_FLAT, IS_SOLID
+from lidarseg_ros.ground.stage import IS_SOLID
+from lidarseg_ros.ground.steps import IS_REFLECTION, IS_STEP
 from lidarseg_ros.ground.surface import get_highest_level, measure_heights
 from lidarseg_ros.inference.softmax import compute_power_of_two
 from lidarseg_ros.model.class_table import NOISE, OTHER, PAVED, SOLID, VEGETATED
@@ -27,10 +27,7 @@ class DecisionParameters(NamedTuple):
     max_flush_height: float = 0.05
     max_paved_clearance: float = 0.2  # above the highest adjacent cell
     max_vegetated_clearance: float = 0.35
-    # Odds relative to the network's choice: that another solid class needs over `other-object`,
-    # and that the road needs to replace a solid class on the surface.
-    fallback_odds: float = 0.05
-    road_odds: float = 0.05
+    fallback_odds: float = 0.05  # relative to the network's choice, that beat `other-object`
     min_track_height: float = 0.2  # of a point that is no road user
     # Metres from a point to its pixel's, within which it is in that pixel's track.
     max_track_distance: float = 0.5
@@ -74,7 +71,6 @@ class ClassInputs(NamedTuple):
     logit_scale: np.float32
     table: np.ndarray  # `ClassTable.rows`
     fallback: int  # the index of `other-object`, which may be beyond the model's classes
-    road: int  # the index of the road; -1 for none
     has_ground: bool
 
 
@@ -142,7 +138,10 @@ def decide_points(
             is_tracked = _is_in_track(table[chosen], heights[i], squared_distance)
             track = tracks[np.uint32(image.pixel_tracks[pixel] * is_tracked)]
             chosen, probability[point] = settle_class(table, chosen, chosen_probability, track)
-            label[point], obstacle[point] = labels[chosen], table[chosen].category == SOLID
+            shape, category = image.pixel_shapes[pixel], table[chosen].category
+            is_step = category >= PAVED and shape & IS_STEP > 0
+            is_solid = category == SOLID and not (shape & IS_REFLECTION and heights[i] < 0)
+            label[point], obstacle[point] = labels[chosen], is_step or is_solid
             moving[point], track_id[point] = track.moving, track.id
 
 
@@ -192,6 +191,7 @@ def _reconcile_class(
     """Return the site's class and probability, unless the point's geometry contradicts it."""
     chosen, probability = np.uint32(classes.site_classes[site]), classes.site_probabilities[site]
     own, is_flush = classes.table[chosen], height < f32(DECISION.max_flush_height)
+    is_mirrored = height < f32(DECISION.min_flush_height)
     lowest = highest = own.category
     if own.category >= PAVED:
         is_grass = own.category == VEGETATED
@@ -201,27 +201,20 @@ def _reconcile_class(
     elif own.category == NOISE:
         if shape & IS_SOLID:
             lowest, highest = np.uint8(SOLID), np.uint8(VEGETATED if is_flush else SOLID)
-    elif is_flush and classes.has_ground and not (own.may_be_flat or is_protrusion):
-        is_reflection = height < f32(DECISION.min_flush_height)
-        lowest, highest = np.uint8(SOLID if is_reflection else PAVED), np.uint8(VEGETATED)
+    elif is_flush and classes.has_ground and not (own.may_be_flat or is_protrusion or is_mirrored):
+        lowest, highest = np.uint8(PAVED), np.uint8(VEGETATED)
     if not classes.is_plausible:
         lowest = highest = np.uint8(SOLID)
     if lowest == own.category:
         return chosen, probability
-    other, odds, conditional = _select_class(classes, site, lowest, highest)
-    # Borders with other ground classes than the road are gradual, and moving them would flicker.
-    is_likely = other == classes.road and odds > f32(DECISION.road_odds)
-    is_flat = shape & IS_FLAT and abs(height) < f32(FLAT_TOLERANCE)
-    if own.category != SOLID or is_likely or is_flat:
-        return other, conditional
-    return chosen, probability
+    return _select_class(classes, site, lowest, highest)
 
 
 @inner_kernel
 def _select_class(
     classes: ClassInputs, site: np.uint32, lowest: np.uint8, highest: np.uint8
-) -> tuple[np.uint32, np.float32, np.float32]:
-    """Return the scan's best class in these categories, its odds, and its share among them."""
+) -> tuple[np.uint32, np.float32]:
+    """Return the scan's best class in these categories, and its share among them."""
     logits, maximum = classes.logits, f32(-np.inf)
     for c in range(len(logits)):
         maximum = max(maximum, logits[c, site])
@@ -235,4 +228,4 @@ def _select_class(
                 )
             best, best_odds = np.uint32(c) if odds > best_odds else best, max(odds, best_odds)
             total += odds
-    return best, best_odds, best_odds / total
+    return best, best_odds / total

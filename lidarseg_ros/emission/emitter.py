@@ -17,6 +17,7 @@ from lidarseg_ros.emission.decision import (
 from lidarseg_ros.geometry.projection import OWN_PIXEL_DISTANCE
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.geometry.transforms import flatten_matrix
+from lidarseg_ros.ground.steps import IS_REFLECTION, IS_STEP
 from lidarseg_ros.inference.softmax import compute_logit_scale
 from lidarseg_ros.model.class_table import OTHER, PAVED, SOLID, ClassTable
 from lidarseg_ros.runtime.concurrency import run_partitioned
@@ -33,7 +34,6 @@ class Emitter:
 
     def __init__(self, table: ClassTable, temperature: float, executor: Executor) -> None:
         self._table, self._scale, self._executor = table, compute_logit_scale(temperature), executor
-        self._road = next((i for i, entry in enumerate(table.classes) if entry.name == "road"), -1)
         self._class_indices = np.arange(len(table.rows), dtype=np.uint32)
 
     def decide_pixels(self, scan: ScanData) -> None:
@@ -42,7 +42,8 @@ class Emitter:
         self._shortcuts, pixels = np.empty(size + 1, SHORTCUT_DTYPE), np.empty(size, np.int32)
         _build_shortcuts(
             scan.image.points.ravel(), scan.pixel_sites, scan.site_classes, scan.site_probabilities,
-            scan.obstacle_levels, scan.is_plausible, self._table.rows, pixels, self._shortcuts,
+            scan.obstacle_levels, scan.pixel_shapes, scan.is_plausible, self._table.rows, pixels,
+            self._shortcuts,
         )  # fmt: skip
         points, tracks = (scan.image.points, pixels, scan.pixel_sites), np.zeros(size, np.int32)
         decisions = self._decide(scan, points, (tracks, _NO_TRACKS), self._class_indices)
@@ -77,7 +78,7 @@ class Emitter:
         )
         class_inputs = ClassInputs(
             scan.logits, scan.site_classes, scan.site_probabilities, scan.is_plausible,
-            self._scale, table.rows, table.fallback, self._road, table.has_ground,
+            self._scale, table.rows, table.fallback, table.has_ground,
         )  # fmt: skip
         level_from_rays = flatten_matrix(scan.level_from_rays)
 
@@ -99,12 +100,13 @@ def _build_shortcuts(
     site_classes: np.ndarray,
     site_probabilities: np.ndarray,
     obstacle_levels: np.ndarray,
+    pixel_shapes: np.ndarray,
     is_plausible: bool,
     table: np.ndarray,
     pixels: np.ndarray,
     shortcuts: np.ndarray,
 ) -> None:
-    """Give each pixel the heights at which its class stands, and list its index or -1 in `pixels`."""
+    """Give each pixel the heights at which its class holds; put its index or -1 in `pixels`."""
     for i in range(len(pixels)):
         shortcut, site = shortcuts[i], np.uint32(max(pixel_sites[i], 0))
         shortcut.class_index, shortcut.probability = site_classes[site], site_probabilities[site]
@@ -118,6 +120,7 @@ def _build_shortcuts(
             -np.inf if is_ground | own.may_be_flat else DECISION.max_flush_height
         )
         is_decided = is_plausible & (own.category >= SOLID) & (pixel_sites[i] >= 0)
+        is_decided &= pixel_shapes[i] & (IS_STEP | IS_REFLECTION) == 0
         shortcut.max_squared_distance = f32(OWN_PIXEL_DISTANCE**2) * f32(is_decided)
         shortcut.class_index = shortcut.class_index if pixel_sites[i] >= 0 else len(table) - 1
     invalid = shortcuts[-1]

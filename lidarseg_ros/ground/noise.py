@@ -18,6 +18,8 @@ _LINK_TOLERANCE, _LINK_TOLERANCE_SLOPE = 0.04, 0.008  # in horizontal distance, 
 _MAX_NOISE_PIXELS = 40  # connected; a small thing close to the sensor has more
 _FRINGE = 2.0  # tolerances around a solid thing within which no point is noise
 _MIN_SOLID_PIXELS, _MIN_SOLID_HEIGHT, _MIN_SOLID_WIDTH = 3, 0.25, 0.6
+_MIN_LINE_PIXELS, _LINE_TOLERANCE = 4, 0.03
+_MAX_LINE_SPACING = 0.15  # of the distance
 
 
 def find_solid_pixels(
@@ -80,6 +82,33 @@ def _find_links(
     return count
 
 
+@inner_kernel
+def _is_on_line(
+    xyz: np.ndarray, distances: np.ndarray, categories: np.ndarray, layout: ImageLayout, seed: int
+) -> bool:
+    """Return whether the returns above and below `seed` form a straight line with it.
+
+    A pipe that points at the sensor does, although its distance changes from beam to beam.
+    """
+    z, count = xyz[2], 1
+    for stride in (layout.width, -layout.width):
+        previous, last = -1, seed
+        for other in range(seed + stride, len(z) if stride > 0 else -1, stride):
+            if abs(other - last) > layout.search_rows * layout.width:
+                break
+            run, rise = distances[other] - distances[last], z[other] - z[last]
+            is_solid_or_noise = NOISE <= categories[other] <= SOLID
+            if not is_solid_or_noise or abs(run) > _MAX_LINE_SPACING * distances[last]:
+                continue  # this beam has missed it
+            if previous >= 0:
+                last_run, last_rise = distances[last] - distances[previous], z[last] - z[previous]
+                if run * last_run <= 0 or abs(rise - last_rise * run / last_run) > _LINE_TOLERANCE:
+                    break
+                count += 1 + (previous == seed)
+            previous, last = last, other
+    return count >= _MIN_LINE_PIXELS
+
+
 @kernel
 def _fill_surfaces(
     xyz: np.ndarray,
@@ -99,7 +128,7 @@ def _fill_surfaces(
         if categories[seed] != NOISE or not is_pending[seed]:
             continue
         members[0], is_pending[seed] = seed, False
-        count, index, is_surface = 1, 0, False
+        count, index, is_surface = 1, 0, _is_on_line(xyz, distances, categories, layout, seed)
         bottom, top, length = xyz[2, seed], xyz[2, seed], 0.0
         while index < count and not is_surface:
             pixel, index = members[index], index + 1

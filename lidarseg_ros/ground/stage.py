@@ -2,33 +2,28 @@
 
 import numpy as np
 
-from lidarseg_ros.geometry.ground_plane import GroundPlane
 from lidarseg_ros.geometry.spherical import f32, load_point
 from lidarseg_ros.geometry.transforms import build_levelling_transform, flatten_matrix
-from lidarseg_ros.ground.flatness import find_flat_pixels
 from lidarseg_ros.ground.layout import ImageLayout
 from lidarseg_ros.ground.noise import find_solid_pixels
 from lidarseg_ros.ground.protrusions import find_protrusions
+from lidarseg_ros.ground.steps import find_step_pixels, get_default_max_step
 from lidarseg_ros.ground.surface import fit_surface
 from lidarseg_ros.model.class_table import NOISE, PAVED, SOLID, ClassTable
 from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.scan_data import ScanData
 
-# Flags of `ScanData.pixel_shapes`.
+# A flag of `ScanData.pixel_shapes`; `steps` has the others.
 IS_SOLID = 1  # a noise pixel is on a connected surface
-IS_FLAT = 2  # a solid pixel is level with its neighbours, and at the foot of no face
 
 
 def compute_level_frame(scan: ScanData) -> np.ndarray:
-    """Return `level_from_rays`. Without a detected plane, z is 0 at the scan's lowest points."""
-    plane: GroundPlane = scan.ground
-    up, height = plane.up, plane.height
-    if not scan.is_ground_detected and scan.image.range.any():
-        height = -float(np.quantile(scan.image.points[scan.image.range > 0, :3] @ up, 0.01))
-    return build_levelling_transform(up, -height * up)
+    """Return `level_from_rays`."""
+    up = scan.ground.up
+    return build_levelling_transform(up, -scan.ground.height * up)
 
 
-def estimate_ground(scan: ScanData, table: ClassTable) -> None:
+def estimate_ground(scan: ScanData, table: ClassTable, max_step: float | None) -> None:
     """Assign `surface`, `obstacle_levels` and `pixel_shapes`."""
     xyz, layout = np.empty((3, len(scan.pixel_sites)), f32), ImageLayout.from_image(scan.image)
     categories = np.empty(len(scan.pixel_sites), np.uint8)
@@ -44,9 +39,12 @@ def estimate_ground(scan: ScanData, table: ClassTable) -> None:
         categories[categories == SOLID] = PAVED
     scan.obstacle_levels = find_protrusions(xyz, categories, layout)
     categories[xyz[2] > scan.obstacle_levels] = SOLID
-    scan.surface, cells = fit_surface(xyz, categories, scan.level_from_rays[2, 3])
-    shapes[find_flat_pixels(xyz, categories, layout, scan.surface[0], cells)] |= IS_FLAT
-    scan.pixel_shapes = shapes
+    sensor_height = scan.level_from_rays[2, 3]
+    scan.surface, cells = fit_surface(xyz, categories, sensor_height)
+    max_step = max_step or get_default_max_step(sensor_height)
+    scan.pixel_shapes = shapes | find_step_pixels(
+        xyz, categories, scan.surface[0].take(cells), layout.width, sensor_height, max_step
+    )
 
 
 @kernel

@@ -210,8 +210,8 @@ def measure_heights(
 ) -> None:
     """Fill `heights` of the flattened ray-frame points `values` above the bilinear `surface`.
 
-    `m` is `level_from_rays`. `scratch` (3, N) receives the levelled z, and with `cells` the position
-    in the grid.
+    `m` is `level_from_rays`. `scratch` (3, N) receives the levelled z, and with `cells` the
+    position in the grid.
     """
     z, radial, angular = scratch[0], scratch[1], scratch[2]
     xx, xy, xz, yx, yy, yz, zx, zy, zz, zw = (

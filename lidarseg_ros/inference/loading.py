@@ -7,11 +7,12 @@ from pathlib import Path
 from lidarseg_ros.errors import LidarsegError, require_extra
 from lidarseg_ros.inference.engine import Engine
 from lidarseg_ros.inference.engine_validation import select_validated_engine
+from lidarseg_ros.inference.geometric_engine import GeometricEngine
 from lidarseg_ros.inference.gpu import load_gpu_onnx_engine
 from lidarseg_ros.inference.onnx_engine import OnnxEngine
 from lidarseg_ros.resources import get_resource_path
 from lidarseg_ros.runtime.concurrency import count_cores
-from lidarseg_ros.settings import SegmenterSettings
+from lidarseg_ros.settings import GEOMETRIC_MODEL, SegmenterSettings
 
 logger = logging.getLogger(__name__)
 _INT8_MODEL = "models/compact-int8.onnx"
@@ -23,6 +24,8 @@ def get_thread_count(settings: SegmenterSettings) -> int:
 
 
 def load_engine(settings: SegmenterSettings) -> Engine:
+    if settings.model == GEOMETRIC_MODEL:
+        return GeometricEngine()
     suffix, thread_count = _SUFFIXES.get(settings.engine), get_thread_count(settings)
     if settings.model is None:
         path = get_resource_path(f"models/compact{suffix or '.onnx'}")

@@ -94,8 +94,8 @@ def _describe_class(entry: SemanticClass) -> tuple:
         else {_VEHICLES: VEHICLE, _PEOPLE: PEDESTRIAN}.get(group, OTHER)
     )
     excluded = {_GROUND: _TRANSIENT, _STRUCTURES: 0}.get(group, _GROUND)
-    # A low person or object can be level with the kerb beside it; a plant's border is gradual.
-    may_be_flat = group == _PEOPLE or name in (OTHER_OBJECT.name, "vegetation")
+    # A low person or object can be level with the kerb beside it.
+    may_be_flat = group == _PEOPLE or name == OTHER_OBJECT.name
     min_size, max_size, *noise = _PRIORS[kind]
     return (
         *(entry.id, category, kind, group, excluded, bool(group & _TRANSIENT), group == _PEOPLE),

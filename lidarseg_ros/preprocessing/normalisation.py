@@ -13,6 +13,7 @@ from lidarseg_ros.scan_data import ScanData
 _NEIGHBOURS = ((1, 0), (-1, 0), (0, 1), (0, -1), (2, 0), (-2, 0))
 # How far scenery alone moves the estimates of one mounting, in metres and radians.
 _HEIGHT_TOLERANCE, _TILT_TOLERANCE = 0.25, np.radians(4.5)
+_MIN_INTENSITY_LEVELS = 5  # distinct values; fewer mislead the network more than none do
 
 
 class Correction(NamedTuple):
@@ -33,12 +34,12 @@ class Correction(NamedTuple):
 def estimate_correction(scan: ScanData, config: NormalisationConfig) -> Correction:
     """Level the ground at `config.ground_z`, and match the intensity quantiles to the config's.
 
-    Every increasing intensity scale then gives about the same image, and a constant gives zeros.
+    Every increasing intensity scale then gives about the same image, and a coarse one gives zeros.
     For an imported model, which has `config.means`, scans like its training data stay unchanged.
     """
     image, ground, quantiles = scan.image, scan.ground, sorted(config.intensity_levels)
     intensities = np.sort(image.points[::4, 3][image.range[::4] > 0])
-    if len(intensities):
+    if np.count_nonzero(np.diff(intensities)) + 1 >= _MIN_INTENSITY_LEVELS:
         knots = intensities[(np.array(quantiles) * (len(intensities) - 1)).astype(int)]
     else:
         knots = np.full(len(quantiles), np.finfo(np.float32).max)

@@ -36,6 +36,10 @@ MIN_POINT_COUNT = 1000
 MAX_BACKOFF_SCANS = 128
 _FAULT_BACKOFF_SCANS = 4
 _MAX_VIEW_GROWTH = 1.5, 0.7  # degrees downwards and upwards, beyond which the rows are reassigned
+_UNKNOWN_FLOOR_WARNING = (
+    "The floor is not in view, so heights are measured from the lowest points. Give TF to the "
+    "base frame, or `sensor_height`"
+)
 _AMBIGUOUS_UP_WARNING = (
     "The up direction is ambiguous: a wall or the ceiling fits as well as the floor. Unless the "
     "cloud's z axis points up, give TF, `mounting` or `up`"
@@ -126,9 +130,12 @@ class SensorCalibrator:
         )
 
     def _apply_calibration(self, inputs: InputScan, sweep: Sweep | None) -> ScanData:
+        base_height = 0.0
+        if inputs.base is not None:
+            base_height = float(self._locator.get_base_from_rays(inputs.base)[2, 3])
         calibration = Calibration(
             *(self._get_frame(inputs), self._grid, self._get_ego_mask(inputs)),
-            *(self._ground, self._settings.sensor_height),
+            *(self._ground, self._settings.sensor_height, base_height),
         )
         scan = ingest_points(inputs.points, calibration, sweep, self._executor)
         scan.rays_from_cloud = self._locator.rays_from_cloud
@@ -194,6 +201,8 @@ class SensorCalibrator:
         if fault is not None:
             warning = f"Implausible geometry, so no point is labelled as ground: {fault}"
             scan.warnings, scan.is_plausible = (warning, *scan.warnings), False
+        elif not scan.is_ground_detected and scan.image.range.any():
+            scan.warnings = (*scan.warnings, _UNKNOWN_FLOOR_WARNING)
         if scan.warnings and not self._had_warnings:
             self._log_warning(scan.warnings[0])
         self._had_warnings = bool(scan.warnings)

@@ -11,6 +11,7 @@ from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, e
 from lidarseg_ros.geometry.projection import (
     BIN_BITS,
     ImageGrid,
+    RangeImage,
     create_z_buffers,
     insert_points,
     merge_key,
@@ -26,6 +27,8 @@ from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.scan_data import ScanData
 
 _BLOCK_SIZE = 512  # points whose temporaries stay in the L1 cache
+_BASE_TOLERANCE = 0.1  # metres by which the floor may be above the vehicle's frame
+_FOOT_QUANTILE = 0.003  # of z; lower returns may be reflections
 
 
 class EgoMask(NamedTuple):
@@ -44,6 +47,7 @@ class Calibration(NamedTuple):
     ego_mask: EgoMask
     last_ground: GroundPlane | None  # for a scan in which none is detected
     sensor_height: float | None  # stated by the user
+    base_height: float  # of the sensor above the vehicle's frame; 0 if that is unknown
 
 
 def ingest_points(
@@ -78,11 +82,23 @@ def ingest_points(
         return_ranges[near_pixels[is_ego]] = ranges[is_ego]
         return_ranges = np.where(image.range > 0, image.range, return_ranges)
     ground = fit_ground_plane(image.points, calibration.last_ground, calibration.sensor_height)
+    base_height = calibration.base_height
+    # A plane well above the vehicle's frame is a table top, or the lowest beam on the walls.
+    is_missed = ground is None or ground.height < base_height - _BASE_TOLERANCE
+    if is_missed and calibration.sensor_height is None and base_height > MIN_SENSOR_HEIGHT:
+        ground = GroundPlane(depth=base_height)
     elevation_counts = (counts[0] + counts[1])[:ELEVATION_BIN_COUNT]
     return ScanData(
-        *(points, pixels, image, ground or GroundPlane(), ground is not None),
+        *(points, pixels, image, ground or _guess_floor(image), ground is not None),
         *(elevation_counts, return_ranges),
     )
+
+
+def _guess_floor(image: RangeImage) -> GroundPlane:
+    """Return a level plane at the lowest returns, which are the feet of walls and furniture."""
+    z = image.points[image.range > 0, 2]
+    depth = -float(np.quantile(z, _FOOT_QUANTILE)) if len(z) else 0.0
+    return GroundPlane(depth=max(depth, MIN_SENSOR_HEIGHT))
 
 
 def fit_ground_plane(

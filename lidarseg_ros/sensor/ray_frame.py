@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from lidarseg_ros.geometry.ground_plane import GroundPlane, estimate_ground_plane
+from lidarseg_ros.geometry.ground_plane import MIN_SENSOR_HEIGHT, GroundPlane, estimate_ground_plane
 from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.runtime.jit import kernel
@@ -28,7 +28,7 @@ _ALL_AXES = [3, 4, 0, 1, 2]
 def estimate_ray_frame(points: np.ndarray, origin: tuple[float, ...] | None = None) -> np.ndarray:
     """Return the 4x4 transform from the cloud's frame to the ray frame. `origin` fixes x, y, z."""
     ground = estimate_ground_plane(points, min_depth=-0.5)
-    on_ground = ground is not None and ground.height < 0.3
+    on_ground = ground is not None and ground.height < MIN_SENSOR_HEIGHT
     start = np.zeros(5)
     if origin is not None:
         start[:3] = origin
