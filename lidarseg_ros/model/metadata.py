@@ -104,8 +104,8 @@ class ModelMetadata(StrictModel):
     def is_imported(self) -> bool:
         """Whether the model follows its publishers' pipeline, which only those with `fov` do.
 
-        It then gets their fixed projection from KITTI's origin and never a mirrored image, and
-        each point takes the label of its own pixel.
+        It then gets their fixed projection from KITTI's origin, and each point takes the label of
+        its own pixel.
         """
         return self.projection.fov is not None
 
