@@ -1,4 +1,4 @@
-# Each training method at an equal budget, on two networks: see docs/methods.md.
+# Each training method at an equal budget, on two networks: see docs/experiments.md.
 #   lidarseg compare config/ablation.yaml --data DATA -o runs/ablation --no-bayes
 model:
   network: compact

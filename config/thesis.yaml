@@ -1,4 +1,4 @@
-# No fusion, stacking, LSTM, Conv-LSTM and the Bayes filter on one backbone: see docs/thesis.md.
+# No fusion, stacking, LSTM, Conv-LSTM and the Bayes filter on one backbone: see docs/experiments.md.
 #   lidarseg compare config/thesis.yaml --data DATA -o runs/thesis
 model:
   network: compact

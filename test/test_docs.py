@@ -10,7 +10,12 @@ from lidarseg_ros import Result, Segmenter
 from lidarseg_ros.training.config import TrainingConfig, read_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("models/*.md"), *ROOT.glob("docs/*.md")])
+
+
+def read_anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_the_settings_page_is_current():
@@ -22,6 +27,17 @@ def test_the_settings_page_is_current():
 def test_link_targets_exist(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_link_anchors_exist(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())
+    broken_links = [
+        f"{target}#{anchor}"
+        for target, anchor in links
+        if anchor not in read_anchors(page.parent / (target or page.name))
+    ]
+    assert broken_links == []
 
 
 def test_every_recipe_key_is_documented():

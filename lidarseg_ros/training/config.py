@@ -74,7 +74,7 @@ class ReplayConfig(StrictModel):
 
 
 class MethodsConfig(StrictModel):
-    """The optional training methods of docs/methods.md."""
+    """The optional training methods of docs/experiments.md."""
 
     hierarchy: float = Field(0.0, ge=0)  # the weights of three further losses
     fairness: float = Field(0.0, ge=0)
