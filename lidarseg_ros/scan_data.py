@@ -83,9 +83,7 @@ class ScanData:
     level_from_rays: np.ndarray = field(init=False)  # (4, 4)
     surface: np.ndarray = field(init=False)  # as `ground.surface.fit_surface` returns
     obstacle_levels: np.ndarray = field(init=False)  # (P,) the z above which a point protrudes
-    pixel_shapes: np.ndarray = field(
-        init=False
-    )  # (P,) uint8 flags of the package `ground`
+    pixel_shapes: np.ndarray = field(init=False)  # (P,) uint8 flags of the package `ground`
     pixel_classes: np.ndarray = field(init=False)  # (P,) uint32 indices, reconciled with geometry
     pixel_probabilities: np.ndarray = field(init=False)  # (P,) float32
     pixel_heights: np.ndarray = field(init=False)  # (P,) float32, above the surface

@@ -70,7 +70,8 @@ GROUND_FEATURES = {
 @pytest.mark.parametrize("feature", GROUND_FEATURES)
 def test_ground_feature_stays_ground(sensor, feature):
     points, truth = simulate_scan(sensor, *GROUND_FEATURES[feature])
-    label, obstacle = (result := separate_obstacles(points, truth)).label, result.obstacle
+    result = separate_obstacles(points, truth, max_step=0.17)
+    label, obstacle = result.label, result.obstacle
     is_feature = compute_true_heights(sensor, points) > 0.04
     assert is_feature.sum() > 20
     if feature in ("speed bump", "ramp"):

@@ -10,6 +10,7 @@ from lidarseg_ros.geometry.projection import (
     search_window,
 )
 from lidarseg_ros.geometry.spherical import f32
+from lidarseg_ros.ground.noise import MAX_NOISE_DISTANCE
 from lidarseg_ros.ground.stage import IS_SOLID
 from lidarseg_ros.ground.steps import IS_REFLECTION, IS_STEP
 from lidarseg_ros.ground.surface import get_highest_level, measure_heights
@@ -132,13 +133,15 @@ def decide_points(
             site = np.uint32(point_sites[point] if len(point_sites) else pixel)
             is_protrusion = image.obstacle_levels[np.uint32(pixels[point])] < z[i]
             clearance = z[i] - get_highest_level(surface, scratch, indices[1], i)
+            x, y, shape = block[4 * i], block[4 * i + 1], image.pixel_shapes[pixel]
+            may_be_noise = not shape & IS_SOLID and x * x + y * y < f32(MAX_NOISE_DISTANCE**2)
             chosen, chosen_probability = _reconcile_class(
-                classes, site, heights[i], clearance, is_protrusion, image.pixel_shapes[pixel]
+                classes, site, heights[i], clearance, is_protrusion, may_be_noise
             )
             is_tracked = _is_in_track(table[chosen], heights[i], squared_distance)
             track = tracks[np.uint32(image.pixel_tracks[pixel] * is_tracked)]
             chosen, probability[point] = settle_class(table, chosen, chosen_probability, track)
-            shape, category = image.pixel_shapes[pixel], table[chosen].category
+            category = table[chosen].category
             is_step = category >= PAVED and shape & IS_STEP > 0
             is_solid = category == SOLID and not (shape & IS_REFLECTION and heights[i] < 0)
             label[point], obstacle[point] = labels[chosen], is_step or is_solid
@@ -186,7 +189,7 @@ def _reconcile_class(
     height: np.float32,
     clearance: np.float32,
     is_protrusion: bool,
-    shape: np.uint8,
+    may_be_noise: bool,
 ) -> tuple[np.uint32, np.float32]:
     """Return the site's class and probability, unless the point's geometry contradicts it."""
     chosen, probability = np.uint32(classes.site_classes[site]), classes.site_probabilities[site]
@@ -199,7 +202,7 @@ def _reconcile_class(
         if not is_flush and (is_protrusion or clearance > f32(limit)):
             lowest = highest = np.uint8(SOLID)
     elif own.category == NOISE:
-        if shape & IS_SOLID:
+        if not may_be_noise:
             lowest, highest = np.uint8(SOLID), np.uint8(VEGETATED if is_flush else SOLID)
     elif is_flush and classes.has_ground and not (own.may_be_flat or is_protrusion or is_mirrored):
         lowest, highest = np.uint8(PAVED), np.uint8(VEGETATED)

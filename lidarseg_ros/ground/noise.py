@@ -12,13 +12,13 @@ from lidarseg_ros.ground.layout import ImageLayout
 from lidarseg_ros.model.class_table import NOISE, PAVED, SOLID
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-_MAX_NOISE_DISTANCE = 30.0  # a particle beyond it returns too little light
+MAX_NOISE_DISTANCE = 30.0  # a particle beyond it returns too little light
 _WINDOW_COLUMNS = 2  # to each side; a wider window links the flakes of dense snow
 _LINK_TOLERANCE, _LINK_TOLERANCE_SLOPE = 0.04, 0.008  # in horizontal distance, and per metre of it
 _MAX_NOISE_PIXELS = 40  # connected; a small thing close to the sensor has more
 _FRINGE = 2.0  # tolerances around a solid thing within which no point is noise
 _MIN_SOLID_PIXELS, _MIN_SOLID_HEIGHT, _MIN_SOLID_WIDTH = 3, 0.25, 0.6
-_MIN_LINE_PIXELS, _LINE_TOLERANCE = 4, 0.03
+_MIN_LINE_PIXELS, _LINE_TOLERANCE = 4, 0.12
 _MAX_LINE_SPACING = 0.15  # of the distance
 
 
@@ -50,7 +50,7 @@ def _mark_solid_pixels(
         pixel, distance = np.int64(pixels[i]), np.hypot(xyz[0, pixels[i]], xyz[1, pixels[i]])
         tolerance = _compute_tolerance(distance)
         is_solid[i] = (
-            distance > _MAX_NOISE_DISTANCE
+            distance > MAX_NOISE_DISTANCE
             or abs(distance - solid_distances[pixel]) < tolerance
             or _find_links(pixel, distance, _FRINGE * tolerance, solid_distances, layout, links) > 0
         )
@@ -102,7 +102,10 @@ def _is_on_line(
                 continue  # this beam has missed it
             if previous >= 0:
                 last_run, last_rise = distances[last] - distances[previous], z[last] - z[previous]
-                if run * last_run <= 0 or abs(rise - last_rise * run / last_run) > _LINE_TOLERANCE:
+                # Compare the distance with that at which this ray meets the line so far.
+                ray_slope = (z[other] - layout.sensor_height) / distances[other]
+                error = (rise * last_run - last_rise * run) / (ray_slope * last_run - last_rise)
+                if not abs(error) < _LINE_TOLERANCE or abs(run) < _LINK_TOLERANCE:
                     break
                 count += 1 + (previous == seed)
             previous, last = last, other

@@ -25,7 +25,9 @@ def compute_level_frame(scan: ScanData) -> np.ndarray:
 
 def estimate_ground(scan: ScanData, table: ClassTable, max_step: float | None) -> None:
     """Assign `surface`, `obstacle_levels` and `pixel_shapes`."""
-    xyz, layout = np.empty((3, len(scan.pixel_sites)), f32), ImageLayout.from_image(scan.image)
+    sensor_height = float(scan.level_from_rays[2, 3])
+    xyz = np.empty((3, len(scan.pixel_sites)), f32)
+    layout = ImageLayout.from_image(scan.image, sensor_height)
     categories = np.empty(len(scan.pixel_sites), np.uint8)
     _level_pixels(
         scan.image.points.ravel(), flatten_matrix(scan.level_from_rays), scan.pixel_sites,
@@ -39,7 +41,6 @@ def estimate_ground(scan: ScanData, table: ClassTable, max_step: float | None) -
         categories[categories == SOLID] = PAVED
     scan.obstacle_levels = find_protrusions(xyz, categories, layout)
     categories[xyz[2] > scan.obstacle_levels] = SOLID
-    sensor_height = scan.level_from_rays[2, 3]
     scan.surface, cells = fit_surface(xyz, categories, sensor_height)
     max_step = max_step or get_default_max_step(sensor_height)
     scan.pixel_shapes = shapes | find_step_pixels(
