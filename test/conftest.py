@@ -1,13 +1,15 @@
+import io
+import logging
 import os
-import subprocess
+import signal
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lidarseg_ros import Segmenter
-from lidarseg_ros.ground.obstacles import ObstacleSeparator
+from lidarseg_ros import Segmenter, cli
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.sensors import SENSORS
 
@@ -49,16 +51,19 @@ def segmenter(shared_segmenter):
 
 @pytest.fixture
 def relabelled(monkeypatch):
-    """For each scan, the mask of the points whose label the ground stage changed."""
-    masks, separate_obstacles = [], ObstacleSeparator.separate_obstacles
+    """For each scan, the mask of the points whose label is not the class of their site."""
+    masks, process_scan = [], Segmenter.process_scan
 
-    def record_changes(self, scan, prediction):
-        labels = separate_obstacles(self, scan, prediction)
-        class_ids = np.array([entry.id for entry in self.classes], np.uint32)
-        masks.append(labels.label != prediction.decode_labels(class_ids)[0])
-        return labels
+    def record_changes(self, inputs):
+        result, scan = process_scan(self, inputs)
+        sites = scan.point_sites
+        if not len(sites):
+            sites = scan.pixel_sites[scan.find_point_pixels()]
+        site_labels = np.array([entry.id for entry in self.classes])[scan.site_classes]
+        masks.append(result.label != site_labels[sites] * (scan.pixels >= 0))
+        return result, scan
 
-    monkeypatch.setattr(ObstacleSeparator, "separate_obstacles", record_changes)
+    monkeypatch.setattr(Segmenter, "process_scan", record_changes)
     return masks
 
 
@@ -78,15 +83,33 @@ def sequence(tmp_path, simulated):
     return directory
 
 
+def run_main(arguments):
+    """Run `lidarseg` in this process, restore the global state, and return the exit status."""
+    logger, sigterm_handler = logging.getLogger("lidarseg_ros"), signal.getsignal(signal.SIGTERM)
+    level = logger.level
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "argv", ["lidarseg", *map(str, arguments)])
+            patch.setattr(logger, "handlers", [])
+            cli.main()
+    except SystemExit as error:
+        if isinstance(error.code, str):
+            print(error.code, file=sys.stderr)
+        return error.code
+    finally:
+        logger.setLevel(level)
+        signal.signal(signal.SIGTERM, sigterm_handler)
+
+
 @pytest.fixture(scope="session")
 def lidarseg():
     """Run the command, and return its stdout or, with `fails`, the last line of its stderr."""
 
-    def run(*arguments, fails=False):
-        command = [sys.executable, "-m", "lidarseg_ros", *map(str, arguments)]
-        process = subprocess.run(command, capture_output=True, text=True, timeout=400)
-        assert (process.returncode != 0) == fails, process.stdout + process.stderr
-        assert "Traceback" not in process.stderr
-        return process.stderr.splitlines()[-1] if fails else process.stdout
+    def run_command(*arguments, fails=False):
+        with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
+            status = run_main(arguments)
+        assert bool(status) == fails, stdout.getvalue() + stderr.getvalue()
+        assert "Traceback" not in stderr.getvalue()
+        return stderr.getvalue().splitlines()[-1] if fails else stdout.getvalue()
 
-    return run
+    return run_command
