@@ -1,18 +1,19 @@
-# The recipe of the shipped model, for a GPU and 16 cores. From the repository's root:
-#   lidarseg train config/train.yaml --data DATA -o runs/lean
+# The recipe of the shipped model. From the repository's root:
+#   lidarseg train config/train.yaml --data DATA -o runs/compact
 model:
-  network: lean
+  network: compact
   classes: semantickitti-objects
-start_from: models/initial/compact.safetensors # pruned to `lean`
+start_from: models/initial/compact.safetensors
+teacher: models/initial/compact.safetensors # relabels the predicted sources, pooled over each drive
 fine_tune: false
 sources:
   - folders: ["semantickitti/sequences/0[0-79]"] # never 08; 10 is for validation
-    weight: 0.2
+    weight: 0.27
   - folders: ["model-labelled/sequences/*"]
-    weight: 0.36
+    weight: 0.27
     predicted: true
   - folders: ["drives/sequences/[or]*"]
-    weight: 0.14
+    weight: 0.19
     predicted: true
   - folders: ["drives/sequences/lyft"] # every road user has a box; the other labels are unreliable
     weight: 0.06
@@ -40,8 +41,8 @@ sources:
       72: *static
       80: *static
       81: *static
-  - folders: ["nuscenes/sequences/000[12456]"] # never 0007
-    weight: 0.15
+  - folders: ["nuscenes/sequences/000[1245]"] # never 0007
+    weight: 0.13
     labels:
       2: person
       3: person
@@ -67,7 +68,7 @@ sources:
       30: [vegetation, trunk]
       31: car
 validation: ["semantickitti/sequences/10"]
-simulation: { scans: 1100, weight: 0.09 }
+simulation: { scans: 200, weight: 0.08 }
 paste:
   - [person]
   - [bicycle]
@@ -79,10 +80,9 @@ paste:
   - [pole]
   - [trunk] # with vegetation: so that an inserted upright object is not always a person
   - [vegetation]
-hard_negatives: [person, bicyclist, motorcyclist]
-augmentation: &augmentation
+augmentation:
   mixing: 0.45
-  sprites: 10
+  sprites: 8
   obstacles: 3
   people: 1.2
   ego_vehicle: 0.08
@@ -101,28 +101,20 @@ augmentation: &augmentation
   mounting_height: 0.08
   origin_error: 0.2
   no_intensity: 0.25
-replay: { reuse: 6, size: 16000 }
-steps: 30000
-batch_size: 48
-crop_width: 512
-learning_rate: 0.003
-decay_share: 0.4
-precision: auto
-save_every: 6000
-workers: 15
+steps: 5800
+crop_width: 256
+workers: 1
+learning_rate: 0.0015
 then:
   memory: # the shipped model: the network above, frozen, with recurrent units
     model:
-      memory: { unit: coupled, sites: [skip2, skip3, skip4, bottleneck, decoder], used_by_auto: false }
+      memory: { unit: coupled, sites: [skip3, skip4, bottleneck], used_by_auto: false }
+      temperature: 1.25
     freeze: true
     window: 4
-    simulation: { scans: 200, weight: 0.05 }
+    simulation: { scans: 40, weight: 0.1 }
     paste: []
-    hard_negatives: []
-    replay: null
-    augmentation: { <<: *augmentation, degraded: 0.3 }
-    steps: 1000
-    batch_size: 16
-    learning_rate: 0.003
-    decay_share: 1
+    steps: 250
+    crop_width: 128
+    learning_rate: 0.002
     seed: 1
