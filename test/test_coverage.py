@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 from lidarseg_ros import Segmenter
+from lidarseg_ros.sensor.coverage import SECTOR_COUNT
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.sensors import TRAINING_SENSORS
 
@@ -28,10 +30,10 @@ def cover_sector(points, centre, width, cover_range):
 @pytest.mark.parametrize(
     ("centre", "width", "cover_range", "expected"),
     [
-        (0, 180, np.nan, "from -90 to 90 degrees (front) gives no returns"),
-        (180, 30, 0, "from 165 to -165 degrees (rear) gives no returns"),
-        (90, 60, 0.1, "from 60 to 120 degrees (left) is blocked"),
-        (-45, 40, 0.2, "from -65 to -25 degrees (front right) is blocked"),
+        (0, 180, np.nan, "(front) gives no returns"),
+        (180, 30, 0, "(rear) gives no returns"),
+        (90, 60, 0.1, "(left) is blocked"),
+        (-45, 40, 0.2, "(front right) is blocked"),
     ],
 )
 def test_blind_sector_is_named_until_it_clears(
@@ -41,8 +43,13 @@ def test_blind_sector_is_named_until_it_clears(
         is_covered = 2 <= index < 5
         points = cover_sector(points, centre, width * is_covered, cover_range)
         result = segmenter(points, stamp=0.1 * index)
-        assert [expected in warning for warning in result.warnings] == [True] * is_covered
-        assert not result.is_blind
+        assert len(result.warnings) == is_covered and not result.is_blind
+        for warning in result.warnings:
+            start, end, fault = re.search(r"from (\S+) to (\S+) degrees (.*)", warning).groups()
+            assert fault.startswith(expected)
+            # A column of the range image can straddle the edge, which moves it by one sector.
+            errors = (np.float64([start, end]) - centre + [width / 2, -width / 2] + 180) % 360 - 180
+            assert np.abs(errors).sum() <= 360 / SECTOR_COUNT
 
 
 def test_sector_that_is_blocked_from_the_start_warns_unless_it_is_the_robot(segmenter):
@@ -74,5 +81,5 @@ def test_next_to_nothing_in_view_is_blind(segmenter, point_count):
     first, second, third, *_ = simulate_points("hdl64")
     assert not segmenter(first).is_blind
     result = segmenter(np.random.default_rng(0).permutation(second)[:point_count])
-    assert result.is_blind and "Next to nothing" in result.warnings[0]
+    assert result.is_blind and any("Next to nothing" in warning for warning in result.warnings)
     assert not segmenter(third).is_blind

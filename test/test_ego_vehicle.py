@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from lidarseg_ros import LidarsegError, Segmenter
+from lidarseg_ros.geometry.ground_plane import GroundPlane
 from lidarseg_ros.io.scans import read_scan
 from lidarseg_ros.sensor.ego_vehicle import EgoVehicleFilter, find_roof_candidates
-from lidarseg_ros.geometry.ground_plane import GroundPlane
 from lidarseg_ros.simulation.raycast import BOX, CYLINDER, Solid, cast_rays
 from lidarseg_ros.simulation.sensors import SENSORS
 
@@ -48,8 +48,8 @@ def test_figure_outside_footprint_keeps_every_point(confirmed_filter, seed):
     outside = offsets[(np.abs(offsets) > [1.2 + 0.25, 0.8 + 0.25]).any(axis=1)][:3]
     people = [build_person(x, y, random.uniform(0.8, 2)) for x, y in outside]
     points, labels = scan_scene(ROOF, *people, seed=seed)
-    assert not len(EgoVehicleFilter().find_points(points))
-    removed = labels[confirmed_filter.find_points(points)]
+    assert not EgoVehicleFilter().mask_points(points).any()
+    removed = labels[confirmed_filter.mask_points(points)]
     assert (removed == VEHICLE).all()
     assert len(removed) > 0.97 * np.sum(labels == VEHICLE)
 
@@ -80,13 +80,13 @@ def test_people_who_keep_pace_are_never_removed(seed):
     positions = [(x, side * (1.0 + gap)) for x in random.uniform(-0.8, 0) + np.array([0, 0.55])]
     solids = [ROOF, *(build_person(x, y, height) for x, y in [*positions, (1.4 + gap, 0)])]
     points, labels = scan_scene(*solids)
-    removed = labels[train_filter(lambda _: solids, step=0.5).find_points(points)]
+    removed = labels[train_filter(lambda _: solids, step=0.5).mask_points(points)]
     assert set(removed) == {VEHICLE} and len(removed) > 0.9 * np.sum(labels == VEHICLE)
 
 
 def test_crowd_around_a_moving_mast_is_not_removed():
     crowd = [build_person(0.55 * np.cos(a), 0.55 * np.sin(a), 1.8) for a in np.arange(6) * 1.047]
-    assert not len(train_filter(lambda _: crowd, step=0.5).find_points(scan_scene(*crowd)[0]))
+    assert not train_filter(lambda _: crowd, step=0.5).mask_points(scan_scene(*crowd)[0]).any()
 
 
 @pytest.mark.parametrize("yaw", [0, 2])
@@ -111,14 +111,14 @@ def test_invalid_footprint_error_names_the_setting(footprint):
 def test_wall_along_path_is_not_removed():
     wall = Solid(BOX, 0, 1.6, 0.9, 100, 0.2, 1.8, 50, 0.2)
     points, labels = scan_scene(ROOF, wall)
-    removed = train_filter(lambda _: [ROOF, wall], step=0.5).find_points(points)
+    removed = train_filter(lambda _: [ROOF, wall], step=0.5).mask_points(points)
     assert set(labels[removed]) == {VEHICLE}
 
 
 def test_person_walking_past_is_not_removed():
     ego_vehicle = train_filter(lambda i: [ROOF, build_person(1 - 0.1 * i, 1.3, 1.7)], step=0.5)
     points, labels = scan_scene(ROOF, build_person(-0.3, 1.3, 1.7))
-    assert set(labels[ego_vehicle.find_points(points)]) == {VEHICLE}
+    assert set(labels[ego_vehicle.mask_points(points)]) == {VEHICLE}
 
 
 def test_segmenter_removes_roof_after_travel_and_after_stopping():
@@ -138,6 +138,6 @@ def test_nuscenes_vehicle_is_removed_after_travel(data):
             points, find_roof_candidates(points, GroundPlane(depth=1.84)), 0.5
         )
     labels = np.fromfile(directory / "labels" / f"{path.stem}.label", "<u4")
-    removed = labels[ego_vehicle.find_points(points)]
+    removed = labels[ego_vehicle.mask_points(points)]
     assert np.isin(removed, [0, 31]).all()
     assert np.sum(removed == 31) > 0.8 * np.sum(labels == 31)

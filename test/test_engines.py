@@ -229,10 +229,11 @@ def test_a_model_of_format_1_keeps_its_meaning(tmp_path, simulated):
 
 def test_calibration_input_equals_inference_input(data, segmenter):
     from lidarseg_ros.conversion.calibration import generate_calibration_inputs
+    from lidarseg_ros.inputs import validate_scan
     from lidarseg_ros.io.recordings import open_recording
-    from lidarseg_ros.labeller import Labeller
 
     path = data / "odd-inputs/viewpoint.pcd"
     (inputs,) = generate_calibration_inputs(get_resource_path("models/compact.onnx"), [path])
-    Labeller(segmenter)(next(iter(open_recording(path))))
-    np.testing.assert_array_equal(inputs["image"][0], segmenter.last_scan.network_input)
+    scan = next(iter(open_recording(path)))
+    _, processed = segmenter.process_scan(validate_scan(scan.points, viewpoint=scan.viewpoint))
+    np.testing.assert_array_equal(inputs["image"][0], processed.network_input)

@@ -5,10 +5,9 @@ import pytest
 
 from lidarseg_ros import Segmenter
 from lidarseg_ros.cli.samples import load_sample_scans
-from lidarseg_ros.evaluation.benchmark_classes import BenchmarkSegmenter, select_benchmark_classes
+from lidarseg_ros.evaluation.benchmark_classes import select_benchmark_classes
 from lidarseg_ros.evaluation.timing import time_stages
 from lidarseg_ros.evaluation.workloads import emulate_stock_driver, repeat_points
-from lidarseg_ros.ground.obstacles import ObstacleSeparator
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.model.classes import NUSCENES, SEMANTIC_KITTI, SEMANTIC_KITTI_OBJECTS
 from lidarseg_ros.model.metadata import ModelMetadata
@@ -20,7 +19,7 @@ BUILDING, OTHER_OBJECT, OUTLIER = 50, 99, 1
 
 @pytest.fixture(scope="module")
 def constant_model(tmp_path_factory):
-    """A model whose logits are 9 for other-object, 8 for outlier, 3 for building and else 0."""
+    """A model whose logits are 9 for building, 8 for other-object, 3 for outlier and else 0."""
     torch = pytest.importorskip("torch")
     from lidarseg_ros.networks import build_network
     from lidarseg_ros.networks.serialisation import save_weights
@@ -31,7 +30,7 @@ def constant_model(tmp_path_factory):
         macro_classes={"objects": ("other-object", "pole"), "noise": ("outlier",)},
         projection={"height": 16, "width": 64},
     )
-    network, logits = build_network(metadata), {OTHER_OBJECT: 9, OUTLIER: 8, BUILDING: 3}
+    network, logits = build_network(metadata), {BUILDING: 9, OTHER_OBJECT: 8, OUTLIER: 3}
     network.head.weight.data.zero_()
     network.head.bias.data = torch.tensor([logits.get(entry.id, 0.0) for entry in classes])
     save_weights(network, metadata, path := tmp_path_factory.mktemp("model") / "m.safetensors")
@@ -43,33 +42,8 @@ def mask_elevated(points):
     return points[:, 2] > -1
 
 
-def test_each_point_gets_the_best_benchmark_class(constant_model, simulated):
-    points = simulated[0].points[::10]
-    assert set(Segmenter(constant_model, "none")(points).label) == {OTHER_OBJECT}
-    segmenter = BenchmarkSegmenter(constant_model, "none")
-    result = segmenter(points)
-    assert segmenter.classes == SEMANTIC_KITTI[::-1] and set(
-        result.label[mask_elevated(points)]
-    ) == {BUILDING}
-    assert not np.isin(result.label, [OTHER_OBJECT, OUTLIER]).any()
-    np.testing.assert_allclose(
-        result.probability[mask_elevated(points)], np.exp(3) / (np.exp(3) + 18), rtol=1e-4
-    )
-
-
-def test_relabelling_to_other_object_is_undone(constant_model, simulated, monkeypatch):
-    separate_obstacles = ObstacleSeparator.separate_obstacles
-
-    def relabel_points(*arguments):
-        labels = separate_obstacles(*arguments)
-        labels.label[::2] = OTHER_OBJECT
-        return labels
-
-    monkeypatch.setattr(ObstacleSeparator, "separate_obstacles", relabel_points)
-    segmenter = BenchmarkSegmenter(constant_model, "none")
-    segmenter.reset()
-    points = simulated[0].points[::10]
-    assert set(segmenter(points).label[mask_elevated(points)]) == {BUILDING}
+def test_benchmark_omits_other_object_and_outlier():
+    assert select_benchmark_classes(SEMANTIC_KITTI_OBJECTS[::-1]) == SEMANTIC_KITTI[::-1]
 
 
 def test_other_class_lists_keep_ids_1_and_99():

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
+from projection import project_scan
 from scipy.spatial.transform import Rotation
 
 from lidarseg_ros.geometry.poses import PoseHistory, build_pose
 from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import transform_points
-from lidarseg_ros.sensor.projected_scan import project_scan
-from lidarseg_ros.settings import SegmenterSettings
 
 seeds = pytest.mark.parametrize("seed", range(5))
 
@@ -16,7 +15,7 @@ def generate_cloud(seed, size=3000):
 
 
 def project_points(points):
-    return project_scan(points, None, 16, 64, SegmenterSettings(body_radius=0))
+    return project_scan(points, 16, 64, body_radius=0)
 
 
 @seeds

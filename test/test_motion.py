@@ -4,6 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conftest import TO_CAMERA
+from lidarseg_ros.odometry.deskew import parse_sweep
+from lidarseg_ros.sensor.projected_scan import project_scan
 from numpy.linalg import inv
 from scipy.linalg import expm
 
@@ -11,11 +13,9 @@ from lidarseg_ros.geometry.poses import compute_twist, integrate_twist
 from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.kitti import read_frames
 from lidarseg_ros.io.scans import read_scan
-from lidarseg_ros.odometry.deskew import parse_sweep
 from lidarseg_ros.odometry.ego_motion import EgoMotionEstimator
 from lidarseg_ros.odometry.stamps import ScanClock
 from lidarseg_ros.preprocessing.preprocessor import ScanPreprocessor
-from lidarseg_ros.sensor.projected_scan import project_scan
 from lidarseg_ros.settings import SegmenterSettings
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.raycast import BOX, Solid

@@ -11,8 +11,7 @@ from scipy.spatial.transform import Rotation
 from lidarseg_ros import LidarsegError
 from lidarseg_ros.geometry.poses import build_pose
 from lidarseg_ros.inputs import validate_scan
-from lidarseg_ros.sensor.estimator import SensorEstimator
-from lidarseg_ros.sensor.hints import MountingHints
+from lidarseg_ros.sensor.calibrator import SensorCalibrator
 from lidarseg_ros.settings import SegmenterSettings
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.indoor import build_interior
@@ -57,15 +56,20 @@ def simulate_pitched_sensor(pitch):
     return *cast_rays(np.array(pitched), sensor, np.zeros(3), 0, 0, 0), rotation @ UP
 
 
-def create_estimator(**settings):
-    return SensorEstimator(64, 512, SegmenterSettings(**settings))
+class SensorEstimator(SensorCalibrator):
+    """Keeps the ray frame and the warnings of the last scan."""
+
+    def __init__(self):
+        super().__init__(64, 512, SegmenterSettings())
+
+    def add_scan(self, inputs):
+        scan = self.ingest_scan(inputs, None)
+        self.rays_from_cloud, self.warnings = scan.rays_from_cloud, scan.warnings
 
 
 def estimate_sensor(points, estimator=None, **hints):
-    estimator, scan = estimator or create_estimator(), validate_scan(points, **hints)
-    estimator.project_cloud(
-        scan.points, None, MountingHints(scan.offset, scan.viewpoint, scan.up, scan.pose)
-    )
+    estimator = estimator or SensorEstimator()
+    estimator.add_scan(validate_scan(points, **hints))
     return estimator
 
 
@@ -203,7 +207,7 @@ def test_identity_viewpoint_is_ignored_in_map_frame():
     ],
 )
 def test_moving_sensor_is_tracked_in_map_frame(name, start, has_viewpoint, max_distance):
-    estimator = create_estimator()
+    estimator = SensorEstimator()
     for scan in simulate_drive(name, 6):
         pose = build_transform(start, yaw=30) @ scan.pose
         viewpoint = pose if has_viewpoint else None
@@ -212,7 +216,7 @@ def test_moving_sensor_is_tracked_in_map_frame(name, start, has_viewpoint, max_d
 
 
 def test_moving_viewpoint_is_ignored_for_sensor_frame_clouds():
-    estimator, scans = create_estimator(), simulate_drive("hdl32", 6)
+    estimator, scans = SensorEstimator(), simulate_drive("hdl32", 6)
     for scan in scans:
         estimate_sensor(scan.points, estimator, viewpoint=np.linalg.inv(scans[0].pose) @ scan.pose)
         assert_mounting(estimator, np.eye(4))
@@ -229,7 +233,7 @@ def test_ringless_sensor_is_located_in_vehicle_frame(name, frame_height):
 
 
 def test_stacked_sensors_keep_one_profile():
-    estimator, transform = create_estimator(), build_transform([1.4, 0, 1.5])
+    estimator, transform = SensorEstimator(), build_transform([1.4, 0, 1.5])
     for seed in range(5):
         points = simulate_drive("stacked-vlp32", seed=seed)[0].points
         estimate_sensor(transform_cloud(points, transform), estimator)
@@ -264,7 +268,7 @@ def test_zero_filler_gets_label_zero(segmenter, position):
 @pytest.mark.parametrize("is_indoors", [False, True])
 def test_other_unit_raises_on_every_scan(factor, is_indoors):
     points = simulate_room("os1-64", 0) if is_indoors else simulate_drive()[0].points
-    for estimator in (create_estimator(), estimate_sensor(points)):
+    for estimator in (SensorEstimator(), estimate_sensor(points)):
         for _ in range(2):
             with pytest.raises(LidarsegError, match="centimetres or millimetres"):
                 estimate_sensor(points * [factor, factor, factor, 1], estimator)

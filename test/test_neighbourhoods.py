@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from projection import project_scan
 
 from lidarseg_ros.geometry.voxel_keys import downsample_points
 from lidarseg_ros.inference.knn import vote_pixels
@@ -12,8 +13,6 @@ from lidarseg_ros.model.point_input import AGE, COLUMN, MAX_SAMPLED_POINTS, RANG
 from lidarseg_ros.networks.ops.frusta import Frusta
 from lidarseg_ros.networks.ops.grouping import estimate_scene_flow, group_points
 from lidarseg_ros.networks.ops.voxels import Voxels
-from lidarseg_ros.sensor.projected_scan import project_scan
-from lidarseg_ros.settings import SegmenterSettings
 
 seeds = pytest.mark.parametrize("seed", range(3))
 
@@ -69,7 +68,7 @@ def test_the_knn_vote_wraps_around(seed):
     random = np.random.default_rng(seed)
     azimuth, points = random.uniform(-np.pi, np.pi, 600), random.uniform(-1, 1, (600, 4))
     points[:, :2] = np.c_[np.cos(azimuth), np.sin(azimuth)] * random.uniform(8, 12, (600, 1))
-    projected = project_scan(points.astype(np.float32), None, 16, 32, SegmenterSettings())
+    projected = project_scan(points, 16, 32)
     best = random.integers(4, size=16 * 32)
     actual = best[vote_pixels(projected, best, KnnConfig())]
     offsets = np.array([*product(range(-2, 3), repeat=2)])

@@ -9,6 +9,9 @@ from lidarseg_ros.training.config import TrainingConfig
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
+from lidarseg_ros.inference.torch_engine import TorchEngine  # noqa: E402
 from lidarseg_ros.networks import NETWORKS, build_network  # noqa: E402
 from lidarseg_ros.networks.serialisation import export_onnx, save_weights  # noqa: E402
 from lidarseg_ros.training.builder import build_module  # noqa: E402
@@ -55,6 +58,15 @@ def test_networks_have_their_published_sizes(name, millions, overrides):
             ModelMetadata(**{"network": name, "classes": TWENTY_CLASSES} | overrides)
         )
     assert sum(p.numel() for p in network.parameters()) == pytest.approx(millions * 1e6, rel=0.015)
+
+
+def test_lean_needs_half_the_operations_of_compact():
+    operation_counts = []
+    for name in ("lean", "compact"):
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            build_network(ModelMetadata(network=name))(torch.zeros(1, 6, 64, 512))
+        operation_counts.append(counter.get_total_flops())
+    assert 0 < operation_counts[0] < 0.5 * operation_counts[1]
 
 
 def run_training_step(metadata, sequence):
@@ -114,7 +126,7 @@ def test_a_network_trains_and_labels_a_drive_in_each_of_its_engines(
 def test_temporal_networks_depend_on_previous_scans(name, options, sequence, simulated, tmp_path):
     metadata = build_small_metadata(name, options=options, classes="semantickitti-moving")
     save_weights(run_training_step(metadata, sequence), metadata, tmp_path / "m.safetensors")
-    engine = Segmenter(tmp_path / "m.safetensors")._engine
+    engine = TorchEngine(tmp_path / "m.safetensors", "cpu", 1)
     count, scans = 300, engine.reads.scans
     sites = np.zeros((scans, count, 9), np.float32)
     sites[..., :5] = np.random.default_rng(0).uniform(0, 6, (count, 5))

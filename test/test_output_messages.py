@@ -18,8 +18,8 @@ from lidarseg_ros.io.lidar_frames import list_lidar_frames, select_viewpoint
 from lidarseg_ros.io.messages import to_pose_matrix
 from lidarseg_ros.io.pointcloud2 import view_records
 from lidarseg_ros.io.scans import Scan
+from lidarseg_ros.model.class_table import ClassTable
 from lidarseg_ros.model.classes import SEMANTIC_KITTI_OBJECTS as CLASSES
-from lidarseg_ros.objects.class_table import ClassTable
 from lidarseg_ros.objects.tracked_object import TrackedObject, build_objects
 from lidarseg_ros.objects.tracks import TRACK_DTYPE
 from lidarseg_ros.outputs.builder import BaseFrame, LabelledScan, OutputBuilder, RateLimiter

@@ -42,10 +42,12 @@ def released_models(tmp_path_factory):
     ],
 )
 def test_released_model_gives_recorded_labels(
-    released_models, data, relabelled, name, temporal, min_agreement
+    released_models, data, relabelled, monkeypatch, name, temporal, min_agreement
 ):
     if name.endswith(".safetensors"):
         pytest.importorskip("torch")
+    # That release assigned the rows anew in each scan, not only when the vertical view grew.
+    monkeypatch.setattr("lidarseg_ros.sensor.calibrator._MAX_VIEW_GROWTH", (-np.inf, -np.inf))
     segmenter = Segmenter(released_models / name, temporal, "cpu")
     frames = read_frames(data / "semantickitti/sequences/08")[:5]
     labels = np.concatenate([segmenter(f.read().points, f.pose, f.stamp).label for f in frames])

@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+from degenerate_inputs import INVALID_POINTS
 
 from lidarseg_ros import LidarsegError, Segmenter
 from lidarseg_ros.evaluation.runner import evaluate_segmenter
@@ -38,12 +39,9 @@ def test_accuracy_on_real_scans(segmenter, data):
 
 def test_invalid_points_get_label_zero_without_affecting_others(segmenter, simulated):
     points = simulated[0].points
-    invalid = np.float32(
-        [[0, 0, 0, 1], [np.nan, 1, 1, 1], [5, np.inf, 1, 1], [5, 5, -np.inf, 1], [1e30] * 4]
-    )
     clean = segmenter(points)
     segmenter.reset()
-    mixed = segmenter(np.vstack([invalid, points]))
+    mixed = segmenter(np.vstack([INVALID_POINTS, points]))
     assert not mixed.label[:5].any() and not mixed.probability[:5].any()
     np.testing.assert_array_equal(mixed.label[5:], clean.label)
 
@@ -73,21 +71,6 @@ def test_equivalent_inputs_give_similar_labels(segmenter, simulated, change, agr
     expected = segmenter(simulated[0].points).label
     segmenter.reset()
     assert np.mean(segmenter(change(simulated[0].points)).label == expected) >= agreement
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_input_gets_one_label_per_point(segmenter, seed):
-    random = np.random.default_rng(seed)
-    size = random.choice([0, 1, 2, 50, 5000])
-    points = random.normal(0, 10 ** random.uniform(-2, 3, 4), (size, 4)).astype(np.float32)
-    points[:, random.random(4) < 0.2] = random.choice([0, 5])
-    noise = random.random(points.shape) < random.choice([0, 0.2])
-    points[noise] = random.integers(0, 2**32, noise.sum(), np.uint32).view(np.float32)
-    for pose in (None, None, np.eye(4), np.eye(4) + 0.1 * np.eye(4, k=3)):
-        result = segmenter(points, pose, None, random.integers(-5, 600, size), points[:, 3])
-        assert result.label.shape == (size,)
-        assert np.isin(result.label, [0, *(entry.id for entry in segmenter.classes)]).all()
-        assert np.isfinite(result.probability).all()
 
 
 FORK_DURING_UPDATE = """

@@ -7,19 +7,20 @@ from scipy.spatial.transform import Rotation
 
 from lidarseg_ros.geometry.poses import build_pose
 from lidarseg_ros.geometry.transforms import transform_points
-from lidarseg_ros.sensor.estimator import SensorEstimator
+from lidarseg_ros.inputs import validate_scan
+from lidarseg_ros.sensor.calibrator import SensorCalibrator
 from lidarseg_ros.settings import SegmenterSettings
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.sensors import SENSORS
 
 
-def create_estimator(**overrides):
-    return SensorEstimator(64, 512, SegmenterSettings(**overrides))
+def create_calibrator(**overrides):
+    return SensorCalibrator(64, 512, SegmenterSettings(**overrides))
 
 
 def estimate_profile(points, ring=None, **overrides):
-    sensor = create_estimator(**overrides)
-    return sensor.project_cloud(points, ring), sensor.profile
+    sensor = create_calibrator(**overrides)
+    return sensor.ingest_scan(validate_scan(points, ring=ring), None), sensor.profile
 
 
 def simulate_street(name, **changes):
@@ -106,13 +107,14 @@ def test_settings_override_estimates():
 
 
 def test_sensor_change_is_detected_but_scenery_change_is_not(caplog):
-    sensor = create_estimator()
+    sensor = create_calibrator()
     scans = [next(drive(SENSORS["hdl64"], 1, seed)).points for seed in range(4)]
     with caplog.at_level(logging.INFO):
         for points in scans:
-            sensor.project_cloud(points, None)
+            sensor.ingest_scan(validate_scan(points), None)
             assert not sensor.changed
-        sensor.project_cloud(simulate_street("vlp16") + np.float32([0, 0, 1.2, 0]), None)
+        points = simulate_street("vlp16") + np.float32([0, 0, 1.2, 0])
+        sensor.ingest_scan(validate_scan(points), None)
     assert sensor.changed
     assert sensor.profile.origin[2] == pytest.approx(1.2, abs=0.05)
     assert [message.split(" beams")[0] for message in caplog.messages] == [

@@ -7,6 +7,7 @@ from scipy.spatial import cKDTree
 from lidarseg_ros.model.classes import SEMANTIC_KITTI
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.indoor import build_interior
+from lidarseg_ros.simulation.obstacles import build_stairs
 from lidarseg_ros.simulation.people import build_posed_person
 from lidarseg_ros.simulation.raycast import (
     BOX,
@@ -16,8 +17,9 @@ from lidarseg_ros.simulation.raycast import (
     cast_rays,
     compute_unit_matrices,
 )
+from lidarseg_ros.simulation.scene_objects import LABEL_IDS, build_articulated_lorry
 from lidarseg_ros.simulation.sensors import SENSORS, TRAINING_SENSORS
-from lidarseg_ros.simulation.street import build_street, build_traffic
+from lidarseg_ros.simulation.street import build_motorway, build_street, build_traffic
 
 
 @pytest.mark.parametrize("shape", [BOX, CYLINDER, ELLIPSOID])
@@ -101,3 +103,42 @@ def test_training_sensors_have_their_fields_of_view():
         45, abs=0.1
     )
     assert np.degrees(np.arctan2(stacked[:, 2], np.hypot(*stacked[:, :2].T)).max()) > 20
+
+
+def compute_bounds(solids):
+    """Return the minimum and the maximum corner (N, 3) of each solid."""
+    rows = np.array(solids, float)
+    fields, half_extents = Solid(*rows.T), compute_unit_matrices(rows)[1]
+    centres = np.c_[fields.x, fields.y, fields.z]
+    return centres - half_extents, centres + half_extents
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_articulated_lorry_stands_on_the_ground_and_has_a_legal_size(seed):
+    solids = build_articulated_lorry(np.random.default_rng(seed))
+    lower, upper = compute_bounds(solids)
+    length, width, height = upper.max(axis=0) - lower.min(axis=0)
+    assert 12 <= length <= 18.2 and width == pytest.approx(2.55) and 3.3 <= height <= 4.1
+    assert lower[:, 2].min() == pytest.approx(0)
+    assert {solid.label for solid in solids} == {LABEL_IDS["truck"]}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_stairs_rise_evenly_along_x(seed):
+    lower, upper = compute_bounds(build_stairs(np.random.default_rng(seed)))
+    tread, rise = lower[1, 0] - lower[0, 0], upper[0, 2]
+    assert 3 <= len(lower) <= 12 and 0.25 <= tread <= 0.38 and 0.13 <= rise <= 0.2
+    np.testing.assert_allclose(np.diff(lower[:, 0]), tread)
+    np.testing.assert_allclose(lower[:, 2], rise * np.arange(len(lower)), atol=1e-9)
+    np.testing.assert_allclose(upper[:, 0], upper[0, 0])
+
+
+def test_motorway_has_guard_rails_and_heavy_vehicles_beside_a_free_lane():
+    visible_ids = set()
+    for seed in range(6):
+        scan = next(drive(SENSORS["vlp16"], 1, seed, build=build_motorway))
+        labels, lateral = scan.labels & 0xFFFF, scan.points[:, :3] @ scan.pose[1, :3]
+        assert set(labels[np.abs(lateral) < 1.2]) == {LABEL_IDS["road"]}
+        assert set(np.sign(lateral[labels == LABEL_IDS["fence"]])) == {-1, 1}
+        visible_ids.update(labels)
+    assert {LABEL_IDS[name] for name in ("car", "truck", "other-vehicle")} <= visible_ids

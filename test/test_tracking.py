@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from lidarseg_ros.inference.decoding import PointLabels
 from scipy.spatial.transform import Rotation
 
 from lidarseg_ros import Segmenter
-from lidarseg_ros.inference.decoding import PointLabels
 from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.kitti import read_frames
 from lidarseg_ros.model.classes import NUSCENES, SEMANTIC_KITTI_OBJECTS

@@ -180,6 +180,18 @@ def test_window_shares_its_solids_and_sensor_but_not_its_snow(plane, random):
     assert counts[0] != counts[1] and counts[0] == pytest.approx(counts[1], rel=0.4)
 
 
+@pytest.mark.parametrize("probability", [0, 1])
+def test_only_later_scans_of_a_window_are_degraded(plane, probability):
+    intact, degraded = (create_pipeline(beams=0, degraded=p) for p in (0, probability))
+    for seed in range(6):
+        expected, actual = (
+            pipeline.augment_window([(plane, np.eye(4))] * 2, np.random.default_rng(seed))
+            for pipeline in (intact, degraded)
+        )
+        np.testing.assert_array_equal(actual[0][0].points, expected[0][0].points)
+        assert np.array_equal(actual[1][0].points, expected[1][0].points) == (probability == 0)
+
+
 @pytest.mark.parametrize(("key", "name"), [("obstacles", "other-object"), ("snow", "outlier")])
 def test_missing_class_is_reported(key, name):
     with pytest.raises(LidarsegError, match=f"augmentation.{key} needs the class '{name}'"):

@@ -1,27 +1,21 @@
-"""The hash map and the Bayes filter alone, on synthetic points and scores."""
+"""The Bayes filter alone, on synthetic points and logits."""
 
 import tracemalloc
 from collections import defaultdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
-from lidarseg_ros.fusion.bayes_filter import (
-    DRIFT_PER_METRE,
-    RANGE_OFFSET,
-    VOXEL_SIZE,
-    BayesFilter,
-)
-from lidarseg_ros.fusion.posterior import COARSE_WEIGHT
-from lidarseg_ros.fusion.voxel_map import MAX_VOTE_COUNT, VoxelHashMap
+from lidarseg_ros.fusion import bayes_filter
+from lidarseg_ros.fusion.posterior import FUSION
+from lidarseg_ros.geometry.ground_plane import GroundPlane
 from lidarseg_ros.geometry.projection import ImageGrid, build_range_image
-from lidarseg_ros.geometry.spherical import ELEVATION_BIN_COUNT, to_spherical
-from lidarseg_ros.inference.scores import ClassScores
+from lidarseg_ros.geometry.spherical import ELEVATION_BIN_COUNT
+from lidarseg_ros.model.class_table import ClassTable
 from lidarseg_ros.model.classes import SEMANTIC_KITTI_OBJECTS, SemanticClass
-from lidarseg_ros.odometry.alignment import Alignment
-from lidarseg_ros.odometry.ego_motion import Motion
 from lidarseg_ros.runtime.concurrency import InlineExecutor
+from lidarseg_ros.scan_data import NO_INDICES, TRACK_SUMMARY_DTYPE, Motion, ScanData
 
 GRID = ImageGrid(1, 64, np.zeros(ELEVATION_BIN_COUNT, np.int32))
 POINT = np.array([[10.1, 0.1, -1.6]])
@@ -31,32 +25,47 @@ def build_translation(x):
     return np.eye(4) + x * np.eye(4, k=3)
 
 
+def build_classes(names):
+    return [SemanticClass(id=i + 1, name=name, colour="#000000") for i, name in enumerate(names)]
+
+
 class FilterDriver:
-    """Runs a `BayesFilter` for a sensor on the x axis, with the same scores at all points."""
+    """Runs a `BayesFilter` for a sensor on the x axis. Each point is a site."""
 
-    def __init__(self, classes=SEMANTIC_KITTI_OBJECTS):
-        self.filter, self.classes = BayesFilter(classes, InlineExecutor()), classes
-        self.x, self.world_from_local = None, np.eye(4)
+    def __init__(self, classes=SEMANTIC_KITTI_OBJECTS, temperature=1.0):
+        self.filter = bayes_filter.BayesFilter(ClassTable(classes), temperature, InlineExecutor())
+        self.classes, self.x, self.world_from_local = classes, None, np.eye(4)
 
-    def add_scan(self, probabilities, x=0.0, points=POINT, moving=False, is_provisional=False):
-        """Return the name and the probability of the first point's fused class."""
+    def build_scan(self, points, x):
         points = np.pad(points - [x, 0, 0], [(0, 0), (0, 1)]).astype(np.float32)
-        spherical = to_spherical(points)
-        image = build_range_image(points, spherical.range, GRID.find_pixels(spherical), GRID)
-        projected = SimpleNamespace(points=points, spherical=spherical, image=image)
-        alignment = None if self.x is None else Alignment(build_translation(x - self.x), None, None)
-        discontinuity, pose, self.x = None if alignment else "first", build_translation(x), x
-        motion = Motion(projected, alignment, discontinuity, pose, self.world_from_local @ pose)
-        scan = SimpleNamespace(
-            motion=motion, projected=projected, alignment=alignment, discontinuity=discontinuity
+        _, ranges, pixels = GRID.project_points(points, np.eye(4))
+        image = build_range_image(points, ranges, pixels, GRID)
+        scan = ScanData(points, pixels, image, GroundPlane(), True, NO_INDICES, image.range)
+        scan.site_points, scan.site_pixels, scan.pixel_sites = points, pixels, image.source
+        step = None if self.x is None else build_translation(x - self.x)
+        pose, discontinuity, self.x = build_translation(x), "first" if step is None else None, x
+        scan.motion = Motion(
+            self.world_from_local @ pose, np.eye(6), True, discontinuity, pose, step
         )
+        return scan
+
+    def add_logits(self, logits, x, points, moving=False, is_provisional=False, is_matched=False):
+        """Return class indices and probabilities after the fusion of `logits` (classes, N)."""
+        scan, pixels = self.build_scan(points, x), np.arange(GRID.width, dtype=np.int32)
+        scan.logits, scan.is_provisional = logits, is_provisional
+        scan.matches = pixels if is_matched else np.full_like(pixels, -1)
+        scan.pixel_tracks, scan.tracks = np.ones_like(pixels), np.zeros(2, TRACK_SUMMARY_DTYPE)
+        scan.tracks["moving"][1] = moving
+        self.filter.fuse_logits(scan)
+        self.filter.integrate_scan(scan)
+        self.filter.remove_moving_sites(scan)
+        return scan.site_classes, scan.site_probabilities
+
+    def add_scan(self, probabilities, x=0.0, points=POINT, **options):
+        """Give all points `probabilities`. Return the first's fused class name and probability."""
         logits = np.log([[probabilities.get(c.name, 1e-9)] for c in self.classes], dtype="f4")
-        indices = np.arange(len(points), dtype=np.int32)
-        scores = ClassScores(logits.repeat(len(points), axis=1), indices, indices, is_provisional)
-        self.prediction = prediction = self.filter.fuse_logits(scan, scores)
-        self.filter.integrate_scan(scan, np.full(len(points), moving))
-        label, probability = prediction.decode_labels(np.arange(len(logits), dtype=np.uint32))
-        return self.classes[label[0]].name, probability[0]
+        indices, fused = self.add_logits(logits.repeat(len(points), axis=1), x, points, **options)
+        return self.classes[indices[0]].name, fused[0]
 
 
 @pytest.fixture
@@ -65,71 +74,68 @@ def driver():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_map_equals_dictionary_under_updates_and_pruning(seed):
-    random, voxels, expected = np.random.default_rng(seed), VoxelHashMap(1.0, 8, 512), {}
-    for time in range(MAX_VOTE_COUNT):
-        points = random.uniform(-4, 4, (200, 3)) + np.r_[1e6 * seed, 0, 0]
-        probabilities = random.dirichlet(np.ones(8), 200).astype(np.float32)
-        weights = (random.random(200) < 0.9).astype(np.float32)
-        voxels.update_voxels(
-            points, voxels.query_points(points), probabilities, weights, float(time)
-        )
-        voxels.prune_voxels(time - 2.0)
-        votes = defaultdict(list)
-        for cell, row in zip(
-            np.floor(points[weights > 0]), probabilities[weights > 0], strict=True
-        ):
-            votes[tuple(cell)].append(row)
-        for cell, rows in votes.items():
-            expected[cell] = time, expected.get(cell, (0, 0))[1] + np.mean(rows, axis=0)
-        expected = {cell: entry for cell, entry in expected.items() if entry[0] >= time - 2}
-
-        queries = random.uniform(-4, 4, (300, 3)) + np.r_[1e6 * seed, 0, 0]
-        evidence = [expected.get(tuple(cell), (0, np.zeros(8)))[1] for cell in np.floor(queries)]
-        np.testing.assert_allclose(
-            voxels.evidence[voxels.query_points(queries).rows], evidence, rtol=1e-4
-        )
-        assert len(voxels) == len(voxels.get_rows()) == len(expected)
+def test_map_equals_dictionary_of_weighted_votes(seed):
+    random, driver = np.random.default_rng(seed), FilterDriver(build_classes("ab"))
+    cells, votes = np.argwhere(np.ones((8, 8, 8))) + np.array([40, -4, -4]), defaultdict(float)
+    for _ in range(10):
+        scan_cells = random.permutation(cells)[:100]
+        points = (scan_cells + random.uniform(0.1, 0.9, (100, 3))) * FUSION.voxel_size
+        probabilities = 0.1 + 0.8 * random.dirichlet([1, 1], 100)
+        driver.add_logits(np.log(probabilities.T, dtype="f4", order="C"), 0.0, points)
+        weights = 1 / (np.linalg.norm(points, axis=1) + FUSION.range_offset)
+        for cell, vote in zip(scan_cells, probabilities * weights[:, None], strict=True):
+            votes[tuple(cell)] += vote
+    points, labels, probabilities = driver.filter.get_map()
+    expected = np.array([votes.pop(tuple(cell)) for cell in np.floor(points / FUSION.voxel_size)])
+    assert not votes
+    np.testing.assert_array_equal(labels, expected.argmax(axis=1) + 1)
+    np.testing.assert_allclose(probabilities, expected.max(axis=1) / expected.sum(axis=1), 1e-4)
 
 
 @pytest.mark.parametrize("point_count", [30, 150])
-def test_full_map_evicts_oldest_voxels(point_count):
-    voxels, ones = VoxelHashMap(1.0, 8, 100), np.ones(point_count, np.float32)
-    scans = [np.c_[np.arange(point_count), ones * time, ones] for time in range(10)]
-    for time, points in enumerate(scans):
-        voxels.update_voxels(
-            points,
-            voxels.query_points(points),
-            np.full((point_count, 8), 1 / 8, "f4"),
-            ones,
-            float(time),
-        )
-        assert len(voxels) <= 100
-        assert np.count_nonzero(voxels.query_points(points).rows) == min(point_count, 100)
-    assert not voxels.query_points(scans[5]).rows.any()
+def test_full_map_evicts_oldest_voxels(monkeypatch, point_count):
+    monkeypatch.setattr(bayes_filter, "FUSION", FUSION._replace(voxel_count=128))
+    driver, ones = FilterDriver(), np.ones(point_count)
+    for index in range(10):
+        points = np.c_[np.arange(point_count), index * ones, ones] / 2 + 0.1
+        driver.add_scan({"fence": 1}, points=points)
+        scan_indices = np.floor(2 * driver.filter.get_map().points[:, 1])
+        assert np.count_nonzero(scan_indices == index) == min(point_count, 127)
+    assert len(scan_indices) == 127 and scan_indices.min() >= 5
 
 
 def test_posterior_is_mean_weighted_by_inverse_range(driver):
     driver.add_scan({"fence": 0.9, "building": 0.1}, x=8.0)
     name, probability = driver.add_scan({"fence": 0.2, "building": 0.8}, x=0.0)
-    near, far = (1 / (np.linalg.norm(POINT - [x, 0, 0]) + RANGE_OFFSET) for x in (8, 0))
-    expected = np.average([0.9, 0.9, 0.2], weights=[near, COARSE_WEIGHT * far, far])
+    weights = [1 / (np.linalg.norm(POINT - [x, 0, 0]) + FUSION.range_offset) for x in (8, 0)]
+    expected = np.average([0.9, 0.2], weights=weights)
     assert (name, probability) == ("fence", pytest.approx(expected, rel=1e-4))
 
 
-@pytest.mark.parametrize("class_count", [1, 2, 8, 21])
-def test_first_scan_has_best_class_and_runner_up_odds_of_its_logits(class_count):
-    random = np.random.default_rng(0)
-    ids = range(1, class_count + 1)
-    driver = FilterDriver([SemanticClass(id=i, name=f"c{i}", colour="#000000") for i in ids])
-    for probabilities in random.dirichlet(np.ones(class_count), 30):
-        name, probability = driver.add_scan(
-            {f"c{i}": p for i, p in zip(ids, probabilities, strict=True)}, moving=True
-        )
-        second, best = np.sort(np.append(probabilities, 0))[-2:]
-        assert name == f"c{probabilities.argmax() + 1}"
-        assert probability == pytest.approx(best, rel=1e-4)
-        assert driver.prediction.runner_up_odds[0] == pytest.approx(second / best, abs=1e-4)
+@pytest.mark.parametrize("class_count", [1, 2, 8, 21, 40])
+def test_first_scan_has_softmax_of_its_logits(class_count):
+    logits = np.random.default_rng(0).normal(0, 20, (class_count, 3003)).astype(np.float32)
+    driver = FilterDriver(build_classes(map(str, range(class_count))), temperature=2.0)
+    indices, probabilities = driver.add_logits(2 * logits, 0.0, POINT.repeat(3003, axis=0))
+    np.testing.assert_array_equal(indices, logits.argmax(axis=0))
+    np.testing.assert_allclose(probabilities, softmax(logits, axis=0).max(axis=0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "current", "odds", "is_kept"),
+    [
+        ("road", "sidewalk", 0.9 * FUSION.persistence, True),
+        ("road", "sidewalk", 1.1 * FUSION.persistence, False),
+        ("road", "other-object", 1.1, False),
+        ("car", "road", 1.1, False),
+        ("car", "other-object", 1.1, False),
+    ],
+)
+def test_only_static_class_persists_in_matched_pixel(driver, earlier, current, odds, is_kept):
+    driver.add_scan({earlier: 1})
+    # The point is in another voxel, so the map has no votes for it.
+    name, _ = driver.add_scan({earlier: 1, current: odds}, points=2 * POINT, is_matched=True)
+    assert name == (earlier if is_kept else current)
 
 
 def test_repeated_scan_does_not_raise_probability(driver):
@@ -164,10 +170,7 @@ def test_appearance_or_departure_is_labelled_in_same_scan(driver, earlier, curre
 
 
 def test_unknown_classes_are_fused_unless_scan_is_confident():
-    names = "deck", "forklift"
-    driver = FilterDriver(
-        [SemanticClass(id=i + 1, name=name, colour="#000000") for i, name in enumerate(names)]
-    )
+    driver = FilterDriver(build_classes(["deck", "forklift"]))
     for _ in range(10):
         driver.add_scan({"deck": 1})
     assert driver.add_scan({"deck": 0.4, "forklift": 0.6})[0] == "deck"
@@ -177,7 +180,7 @@ def test_unknown_classes_are_fused_unless_scan_is_confident():
 def test_evidence_still_changes_after_long_standstill(driver):
     for _ in range(500):
         driver.add_scan({"fence": 1})
-    names = [driver.add_scan({"building": 1})[0] for _ in range(MAX_VOTE_COUNT)]
+    names = [driver.add_scan({"building": 1})[0] for _ in range(int(FUSION.max_vote_count))]
     assert (names[0], names[-1]) == ("fence", "building")
 
 
@@ -189,7 +192,7 @@ def test_moving_points_and_provisional_scores_are_not_stored(driver, options):
 
 def test_second_visit_after_loop_starts_without_evidence(driver):
     driver.add_scan({"fence": 1})
-    for x in (VOXEL_SIZE / DRIFT_PER_METRE / 2, 0.0):
+    for x in (FUSION.voxel_size / FUSION.drift_per_metre / 2, 0.0):
         driver.add_scan({"road": 1}, x, POINT + 5)
     assert driver.add_scan({"building": 0.6, "fence": 0.4}) == (
         "building",
@@ -200,7 +203,7 @@ def test_second_visit_after_loop_starts_without_evidence(driver):
 def test_map_is_in_world_frame_of_last_pose(driver):
     driver.add_scan({"pole": 0.75, "trunk": 0.25})
     driver.world_from_local = np.array([[0, -1, 0, 5e6], [1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
-    driver.add_scan({"car": 1}, x=1.0, moving=True)
+    driver.add_scan({"car": 1}, x=1.0, is_provisional=True)
     points, label, probability = driver.filter.get_map()
     np.testing.assert_allclose(points, [[5e6 - 0.1, 10.1, -1.6]], rtol=0, atol=1e-5)
     assert (label, probability) == (80, pytest.approx(0.75, rel=1e-4))
