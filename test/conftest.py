@@ -2,6 +2,7 @@ import io
 import logging
 import os
 import signal
+import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -111,5 +112,18 @@ def lidarseg():
         assert bool(status) == fails, stdout.getvalue() + stderr.getvalue()
         assert "Traceback" not in stderr.getvalue()
         return stderr.getvalue().splitlines()[-1] if fails else stdout.getvalue()
+
+    return run_command
+
+
+@pytest.fixture(scope="session")
+def lidarseg_process():
+    """Return the stdout of a subprocess, for commands whose global state lasts: Ray and rclpy."""
+
+    def run_command(*arguments):
+        command = [sys.executable, "-m", "lidarseg_ros", *map(str, arguments)]
+        process = subprocess.run(command, capture_output=True, text=True, timeout=400)
+        assert process.returncode == 0 and "Traceback" not in process.stderr, process.stderr
+        return process.stdout
 
     return run_command

@@ -78,7 +78,9 @@ def test_killed_worker_and_invalid_recording_fail_only_their_tasks(lidarseg, rec
 @pytest.mark.skipif(
     [name for _, name in socket.if_nameindex()] != ["lo"], reason="Ray listens on every interface"
 )
-def test_ray_labels_equal_local_labels(lidarseg, recordings, tmp_path, monkeypatch):
+def test_ray_labels_equal_local_labels(
+    lidarseg, lidarseg_process, recordings, tmp_path, monkeypatch
+):
     pytest.importorskip("ray")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # makes it name itself 127.0.0.1
@@ -94,7 +96,8 @@ def test_ray_labels_equal_local_labels(lidarseg, recordings, tmp_path, monkeypat
     )
     try:
         lidarseg("segment", *recordings, "-o", tmp_path / "local")
-        lidarseg("segment", *recordings, "-o", tmp_path / "ray", "--cluster", f"127.0.0.1:{port}")
+        cluster = "--cluster", f"127.0.0.1:{port}"
+        lidarseg_process("segment", *recordings, "-o", tmp_path / "ray", *cluster)
     finally:
         os.killpg(head.pid, signal.SIGKILL)
         head.wait()

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -34,7 +35,9 @@ def test_a_killed_run_resumes_to_the_same_weights(lidarseg, sequence, tmp_path):
     uninterrupted, killed = tmp_path / "whole", tmp_path / "killed"
     lidarseg(*build_command(sequence, uninterrupted, **recipe))
     arguments = build_command(sequence, killed, **recipe)
-    process = subprocess.Popen([sys.executable, "-m", "lidarseg_ros", *arguments])
+    # The rounding of sums depends on the thread count.
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    process = subprocess.Popen([sys.executable, "-m", "lidarseg_ros", *arguments], env=environment)
     deadline = time.monotonic() + 200
     while not (killed / "resume.ckpt").exists() and time.monotonic() < deadline:
         time.sleep(0.02)
