@@ -158,6 +158,7 @@ def test_occluded_surface_keeps_its_evidence(driver):
             for name in ("person", "other-object", "outlier", "car")
         ),
         ({"road": 1}, {"pole": 0.85, "road": 0.15}),
+        ({"fence": 1}, {"road": 0.85, "fence": 0.15}),
         ({"car": 1}, {"road": 0.55, "car": 0.45}),
         ({"car": 0.5, "road": 0.5}, {"person": 0.5, "bicyclist": 0.4, "car": 0.1}),
         ({"building": 1}, {"outlier": 0.9, "building": 0.1}),

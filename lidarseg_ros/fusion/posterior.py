@@ -14,6 +14,7 @@ from lidarseg_ros.fusion.voxel_map import (
 from lidarseg_ros.geometry.spherical import f32, load_point
 from lidarseg_ros.geometry.voxel_keys import AXIS_BITS, pack_voxel_key
 from lidarseg_ros.inference.softmax import BLOCK_SIZE, compute_softmax_block
+from lidarseg_ros.model.class_table import OTHER, PAVED, VEGETATED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 
@@ -27,7 +28,7 @@ class FusionParameters(NamedTuple):
     min_second_probability: float = 0.05  # from which a site's second class gets a vote too
     # The transition prior: the odds that a static surface keeps its matched pixel's class.
     persistence: float = 2.5
-    confident_probability: float = 0.8  # of a transient group, from which the map only picks in it
+    confident_probability: float = 0.8  # above which `_is_compatible` is stricter
     # The assumed drift of the poses, in metres. A voxel expires once that reaches its size.
     drift_per_metre: float = 0.005
     drift_per_second: float = 0.01
@@ -176,15 +177,24 @@ def _is_compatible(
 ) -> bool:
     """The map never turns a transient class into ground, nor the reverse.
 
-    So a new object on remembered road is labelled at once, and a moving one leaves no trail.
+    So a new object on remembered road is labelled at once, and a moving one leaves no trail. Nor
+    does it turn a confident structure into ground or the reverse, except among low plants.
     """
-    if not own.is_transient or remembered.group == own.group:
-        return not remembered.group & own.excluded_groups
+    if remembered.group & own.excluded_groups:
+        return False
+    if not own.is_transient:
+        is_across = (own.category >= PAVED) != (remembered.category >= PAVED)
+        are_plants = max(own.category, remembered.category) == VEGETATED
+        are_plants &= own.may_be_flat | remembered.may_be_flat
+        return are_plants | (not is_across) | (unit <= f32(FUSION.confident_probability))
+    if own.kind == OTHER:  # only road users count as groups
+        return (remembered.id == own.id) | (unit <= f32(FUSION.confident_probability))
+    if remembered.group == own.group:
+        return True
     group_odds = f32(0)
     for c in range(len(odds)):
         group_odds += odds[c, column] * f32(table[c].group == own.group)
-    is_confident = group_odds * unit > f32(FUSION.confident_probability)
-    return not (is_confident or remembered.group & own.excluded_groups)
+    return group_odds * unit <= f32(FUSION.confident_probability)
 
 
 @kernel
