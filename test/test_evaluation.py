@@ -91,14 +91,14 @@ def test_timing_passes_recorded_rings_and_times(segmenter, monkeypatch):
         s._replace(ring=np.full(len(s.points), 7), times=np.ones(len(s.points)))
         for s in create_scans("vlp16")
     ]
-    calls, label_scan = [], Segmenter.__call__
+    calls, process_scan = [], Segmenter.process_scan
 
-    def record_call(*arguments, **keywords):
-        calls.append(arguments)
-        return label_scan(*arguments, **keywords)
+    def record_call(self, inputs):
+        calls.append(inputs)
+        return process_scan(self, inputs)
 
-    monkeypatch.setattr(Segmenter, "__call__", record_call)
+    monkeypatch.setattr(Segmenter, "process_scan", record_call)
     time_stages(segmenter, [repeat_points(s, 2) for s in emulate_stock_driver(scans)], 1, None)
-    _, points, pose, _, ring, times, *_ = calls[-1]
+    points, pose, _, ring, times, *_ = calls[-1]
     assert pose is None and len(points) == len(ring) == len(times) == 2 * len(scans[1].points)
     assert set(ring) == {7} and set(times) == {1}

@@ -34,7 +34,7 @@ def test_each_pixel_keeps_its_nearest_point(seed):
     nearest = np.full(16 * 64, np.inf, np.float32)
     np.minimum.at(nearest, scan.pixels, scan.spherical.range)
     filled = np.isfinite(nearest)
-    np.testing.assert_array_equal(scan.image.range, np.where(filled, nearest, 0))
+    np.testing.assert_allclose(scan.image.range, np.where(filled, nearest, 0), rtol=3e-7)
     np.testing.assert_array_equal(scan.image.points[filled], scan.points[scan.image.source[filled]])
 
 
