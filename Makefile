@@ -19,12 +19,14 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.demo
 	$(VENV)/bin/lidarseg demo $(if $(DATA),--data "$(patsubst ~/%,$(HOME)/%,$(DATA))") $(if $(SENSOR),--sensor "$(SENSOR)")
 
+# Fills numba's cache on the core that mypy leaves idle; else both pytest workers would compile.
+COMPILE_KERNELS = from lidarseg_ros import Segmenter; Segmenter(device="cpu", threads=1).warm_up()
 test: $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy
-	$(VENV)/bin/lint-imports
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+	$(VENV)/bin/python -c '$(COMPILE_KERNELS)' & compiler=$$!; \
+		$(VENV)/bin/mypy && $(VENV)/bin/lint-imports; status=$$?; wait $$compiler && exit $$status
+	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal
 
 gpu: $(VENV)/.gpu
 	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/check_gpu

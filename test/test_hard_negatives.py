@@ -32,7 +32,7 @@ def test_only_false_positives_become_sprites(sequence):
 
     def list_sprite_classes():
         pool = ScanPool(CONFIG, sequence.parent)
-        is_ground = np.append(np.isin(NAMES, ["road", "sidewalk", "terrain"]), False)
+        is_ground = pool.targets.build_row_mask({"road", "sidewalk", "terrain"})
         (bank,) = build_sprite_banks(pool, [], is_ground, normalise, miner)
         return [set(NAMES[get_target_rows(sprite.targets)]) for sprite in bank]
 

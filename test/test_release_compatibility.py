@@ -4,7 +4,8 @@
 every 16th of its float32 labels for frames 0 to 4 of sequence 08, by `temporal` mode. Its shipped
 model files are read from the git history. The modes with a Bayes filter are not compared, since
 the filter is not part of a model. A few labels may differ: the scans' ranges are quantised, so
-rounding of 1e-7 m in the ray frame decides which of two equally near points fills a pixel.
+rounding of 1e-7 m in the ray frame decides which of two equally near points fills a pixel. That
+release also fitted the ground plane to all points, not to the range image, which changes 0.2%.
 """
 
 import shutil
@@ -36,8 +37,8 @@ def released_models(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "temporal", "min_agreement"),
     [
-        *(("compact.onnx", mode, 0.999) for mode in ("none", "convlstm")),
-        ("compact.safetensors", "convlstm", 0.999),
+        *(("compact.onnx", mode, 0.997) for mode in ("none", "convlstm")),
+        ("compact.safetensors", "convlstm", 0.997),
         ("compact-int8.onnx", "convlstm", 0.96),
     ],
 )
