@@ -41,7 +41,8 @@ def test_only_false_positives_become_sprites(sequence):
     for path in sequence.glob("labels/*"):  # every detected person becomes a false positive
         labels = np.fromfile(path, "<u4")
         np.where(labels & 0xFFFF == PERSON, np.uint32(TRUNK), labels).tofile(path)
-    assert sum("trunk" in names for names in list_sprite_classes()) >= len(before) + 3
+    counts = [sum("trunk" in names for names in bank) for bank in (before, list_sprite_classes())]
+    assert counts[1] >= counts[0] + 3
 
 
 @pytest.mark.parametrize(
