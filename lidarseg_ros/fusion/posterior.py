@@ -174,7 +174,7 @@ def _compute_posterior(
 @inner_kernel
 def _is_compatible(
     odds: np.ndarray, column: int, unit: np.float32, own: Any, remembered: Any, table: np.ndarray
-) -> bool:
+) -> Any:
     """The map never turns a transient class into ground, nor the reverse.
 
     So a new object on remembered road is labelled at once, and a moving one leaves no trail. Nor
