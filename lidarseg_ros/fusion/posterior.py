@@ -14,7 +14,7 @@ from lidarseg_ros.fusion.voxel_map import (
 from lidarseg_ros.geometry.spherical import f32, load_point
 from lidarseg_ros.geometry.voxel_keys import AXIS_BITS, pack_voxel_key
 from lidarseg_ros.inference.softmax import BLOCK_SIZE, compute_softmax_block
-from lidarseg_ros.model.class_table import OTHER, PAVED, VEGETATED
+from lidarseg_ros.model.class_table import OTHER, PAVED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 
@@ -184,8 +184,7 @@ def _is_compatible(
         return False
     if not own.is_transient:
         is_across = (own.category >= PAVED) != (remembered.category >= PAVED)
-        are_plants = max(own.category, remembered.category) == VEGETATED
-        are_plants &= own.may_be_flat | remembered.may_be_flat
+        are_plants = own.is_plant & remembered.is_plant
         return are_plants | (not is_across) | (unit <= f32(FUSION.confident_probability))
     if own.kind == OTHER:  # only road users count as groups
         return (remembered.id == own.id) | (unit <= f32(FUSION.confident_probability))

@@ -24,6 +24,7 @@ CLASS_DTYPE = np.dtype(
         ("excluded_groups", np.int32),  # whose votes in the map cannot overrule this class
         ("is_transient", np.bool_),
         ("is_person", np.bool_),  # a pedestrian or a rider
+        ("is_plant", np.bool_),  # grass or vegetation, whose border is gradual
         ("may_be_flat", np.bool_),  # it keeps its label even if it is level with the ground
         ("min_size", np.float64, (3,)),  # metres; length, width and height of a completed box
         ("max_size", np.float64, (2,)),  # metres; length and width that merged fragments may span
@@ -55,7 +56,7 @@ class ClassTable:
         self.classes = _add_other_object(model_classes)
         rows = [_describe_class(entry) for entry in self.classes]
         self.rows = np.array(
-            [*rows, (0, INVALID, OTHER, 0, 0, 0, 0, 0, *_PRIORS[OTHER])], CLASS_DTYPE
+            [*rows, (0, INVALID, OTHER, 0, 0, 0, 0, 0, 0, *_PRIORS[OTHER])], CLASS_DTYPE
         )
         self.ids, self.categories = self.rows["id"].copy(), self.rows["category"].copy()
         self.is_road_user = self.rows["kind"] > OTHER
@@ -99,6 +100,7 @@ def _describe_class(entry: SemanticClass) -> tuple:
     min_size, max_size, *noise = _PRIORS[kind]
     return (
         *(entry.id, category, kind, group, excluded, bool(group & _TRANSIENT), group == _PEOPLE),
+        category == VEGETATED or name == "vegetation",
         *(may_be_flat, min_size, _MAX_CAR_SIZE if name == "car" else max_size, *noise),
     )
 
