@@ -1,10 +1,11 @@
-# A recipe for the network `lean`, for a GPU and 16 cores. It has never been run.
+# The recipe of models/initial/lean.safetensors, which it continues at a constant rate on one CPU core.
+# For a finished model, set `decay_share`. The stage `memory` has never been run.
 # From the repository's root:
 #   lidarseg train config/train_lean.yaml --data DATA -o runs/lean
 model:
   network: lean
   classes: semantickitti-objects
-start_from: models/initial/compact.safetensors # pruned to `lean`
+start_from: models/initial/lean.safetensors
 fine_tune: false
 sources:
   - folders: ["semantickitti/sequences/0[0-79]"] # never 08; 10 is for validation
@@ -68,7 +69,7 @@ sources:
       30: [vegetation, trunk]
       31: car
 validation: ["semantickitti/sequences/10"]
-simulation: { scans: 1100, weight: 0.09 }
+simulation: { scans: 500, weight: 0.09 }
 paste:
   - [person]
   - [bicycle]
@@ -102,15 +103,16 @@ augmentation: &augmentation
   mounting_height: 0.08
   origin_error: 0.2
   no_intensity: 0.25
-replay: { reuse: 6, size: 16000 }
-steps: 30000
-batch_size: 48
-crop_width: 512
-learning_rate: 0.003
-decay_share: 0.4
+replay: { reuse: 8, size: 2400 }
+steps: 20000
+batch_size: 8
+crop_width: 256
+learning_rate: 0.002
+weight_decay: 0.03
+decay_share: 0
 precision: auto
-save_every: 6000
-workers: 15
+save_every: 500
+workers: 0
 then:
   memory: # the network above, frozen, with recurrent units
     model:
