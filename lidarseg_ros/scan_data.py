@@ -91,6 +91,8 @@ class ScanData:
     # Track
     pixel_tracks: np.ndarray = field(init=False)  # (P,) int32 rows of `tracks`; 0 for none
     tracks: np.ndarray = field(init=False)  # of `TRACK_SUMMARY_DTYPE`; the first row is zeros
+    # (P,) bool: people and moving objects, which later scans are not registered against
+    is_movable: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     @cached_property
     def spherical(self) -> Spherical:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.poses import invert_pose
-from lidarseg_ros.model.class_table import ClassTable
+from lidarseg_ros.model.class_table import PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.association import associate_detections
 from lidarseg_ros.objects.clustering import GridClusterer
 from lidarseg_ros.objects.detection import Detections, detect_objects
@@ -76,6 +76,8 @@ class ObjectTracker:
         scan.pixel_tracks[candidates.pixels] = (rows + 1) * np.append(
             matched["is_reported"], False
         )[rows]
+        is_movable = matched["moving"] | (table.rows["kind"][matched["class_index"]] == PEDESTRIAN)
+        scan.is_movable = np.append(False, is_movable).take(scan.pixel_tracks)
         cloud_from_level = invert_pose(scan.level_from_rays @ scan.rays_from_cloud)
         return build_objects(self._tracks, table, cloud_from_level)
 

@@ -33,11 +33,17 @@ logger = logging.getLogger(__name__)
 _OVERLAP_STRIDE, _MIN_ELEVATED_PIXELS = 5, 20  # the count is of the pixels at that stride
 _MIN_OVERLAP = 0.35
 _MIN_ANCHOR_PIXELS = 100  # of the scan that defines the world frame
+_MIN_TIMING_STEP = 0.05  # metres; a smaller step does not show how long a period was
+_MAX_PREDICTION_SPREAD = 0.15  # metres between predicted poses that need only one registration
 _IDENTITY = np.eye(4)
 _IDENTITY.flags.writeable = False
 
 
 _FIRST_SCAN = "there is no previous scan"
+_UNCONSTRAINED_WARNING = (
+    "The scene does not constrain the motion in every direction, so the estimated pose assumes a "
+    "constant velocity there; give poses"
+)
 Reingest = Callable[[Sweep | None], ScanData]  # returns the scan, de-skewed by another sweep
 
 
@@ -97,7 +103,7 @@ class EgoMotionEstimator:
     _twist: np.ndarray | None
     # Of the current scan:
     _period: float | None
-    _predicted_twist: np.ndarray | None
+    _predictions: list[tuple[float | None, np.ndarray]]  # possible periods, each with its twist
     _sweep: Sweep | None = None
     _discontinuity: str | None
 
@@ -109,11 +115,14 @@ class EgoMotionEstimator:
 
     def predict_sweep(self, stamp: float | None, times: np.ndarray | None) -> Sweep | None:
         period, twist = self._clock.measure_period(stamp), self._twist
+        self._predictions = [] if twist is None else [(period, twist)]
         if period is not None and not 0 <= period <= MAX_SCAN_PERIOD:
             self._discontinuity = self._discontinuity or f"time jumped by {period:+.1f} s"
         elif twist is not None and period and self._period:
-            twist = twist * period / self._period
-        self._period, self._predicted_twist, self._sweep = period, twist, None
+            velocity = twist / self._period
+            self._predictions = [(t, t * velocity) for t in self._clock.list_periods(period)]
+            period, twist = self._predictions[0]
+        self._period, self._sweep = period, None
         if not self._discontinuity:
             sweep = parse_sweep(times, stamp and stamp * self._clock.unit, period)
             self._sweep = sweep._replace(twist=twist) if sweep and twist is not None else sweep
@@ -125,15 +134,21 @@ class EgoMotionEstimator:
         cloud_from_rays = invert_pose(scan.rays_from_cloud)
         pose = None if pose is None else pose @ cloud_from_rays
         outcome = self._discontinuity or self._continue_trajectory(scan, pose, reingest)
+        warnings = [None if pose is None else self._monitor.fault]
         if isinstance(outcome, str):
+            was_tracking = not self._discontinuity and (self._twist is not None or self._period)
             scan = reingest(None) if self._sweep and self._sweep.twist.any() else scan
             self._start_trajectory(scan, pose, self._world_from_cloud @ cloud_from_rays, outcome)
+            if was_tracking and not scan.motion.is_given:
+                warnings.append(f"The pose is lost, and continues from the last one: {outcome}")
         else:
             scan = outcome
+            warnings.insert(0, self._clock.warning)
+            if not scan.motion.is_given and self._registrar.unobserved.any():
+                warnings.append(_UNCONSTRAINED_WARNING)
         self._given_pose, self._discontinuity = pose, None
         self._world_from_cloud = scan.motion.world_from_rays @ scan.rays_from_cloud
-        clock_warning = None if scan.motion.discontinuity else self._clock.warning
-        for warning in filter(None, (clock_warning, None if pose is None else self._monitor.fault)):
+        for warning in filter(None, warnings):
             scan.warnings += (warning,)
             if warning not in self._logged_warnings:
                 self._logged_warnings.add(warning)
@@ -169,9 +184,9 @@ class EgoMotionEstimator:
         self, scan: ScanData, pose: np.ndarray | None, reingest: Reingest
     ) -> ScanData | str:
         """Return the registered scan, or the reason for a discontinuity."""
-        previous, is_first, sweep = self._registrar.previous, self._twist is None, self._sweep
+        previous, is_first = self._registrar.previous, self._twist is None
         step = self._estimate_step(scan, pose)
-        local_pose = step.local_from_rays
+        local_pose, sweep = step.local_from_rays, self._sweep
         if sweep and not sweep.is_close(step.twist):
             scan = reingest(sweep._replace(twist=step.twist))
         previous_from_current = compute_relative_pose(previous.local_from_rays, local_pose)
@@ -223,11 +238,13 @@ class EgoMotionEstimator:
         return scan
 
     def _estimate_step(self, scan: ScanData, pose: np.ndarray | None) -> _Step:
-        predicted_twist, sweep = self._predicted_twist, self._sweep
         if pose is None or self._given_pose is None:
-            return self._align_scan(scan, None)
+            step = self._align_scan(scan, None)
+            self._select_period(step.twist)
+            return step
 
         twist = compute_twist(compute_relative_pose(self._given_pose, pose))
+        predicted_twist, sweep = self._select_period(twist), self._sweep
         local_pose = self._local_from_given @ pose
         if sweep:
             offset = sweep.compute_offset(twist)
@@ -242,11 +259,34 @@ class EgoMotionEstimator:
             step = step._replace(is_mismatch=True)
         was_suspect = self._monitor.is_suspect
         self._monitor.record_check(PoseStep(self._given_pose, pose, step.twist), step.is_mismatch)
-        return step if was_suspect or step.is_mismatch else posed
+        if not (was_suspect or step.is_mismatch):
+            return posed
+        self._select_period(step.twist)
+        return step
+
+    def _select_period(self, twist: np.ndarray) -> np.ndarray | None:
+        """Adopt the possible period that predicts `twist` best, and return its prediction."""
+        if not self._predictions:
+            return None
+        period, predicted = self._predictions[0]
+        if measure_twist(predicted) > _MIN_TIMING_STEP:
+            period, predicted = min(self._predictions, key=lambda p: measure_twist(p[1] - twist))
+        if self._sweep and period and self._period:
+            sweep, ratio = self._sweep, self._period / period
+            self._sweep = sweep._replace(
+                duration=sweep.duration * ratio,
+                delay=sweep.delay * ratio,
+                twist=sweep.twist / ratio,
+            )
+        self._period = period
+        return predicted
 
     def _align_scan(self, scan: ScanData, given: np.ndarray | None) -> _Step:
-        previous, twist = self._registrar.previous.local_from_rays, self._predicted_twist
-        predicted = None if twist is None else previous @ integrate_twist(twist)
+        previous, twists = self._registrar.previous.local_from_rays, list[np.ndarray]()
+        for _, twist in self._predictions:
+            if all(measure_twist(twist - other) > _MAX_PREDICTION_SPREAD for other in twists):
+                twists.append(twist)
+        predicted = [previous @ integrate_twist(twist) for twist in twists]
         pose, is_mismatch = self._registrar.register_samples(
             sample_surfaces(scan), predicted, given
         )

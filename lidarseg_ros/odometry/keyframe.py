@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist, measure_twist
-from lidarseg_ros.odometry.global_search import search_pose
+from lidarseg_ros.odometry.global_search import search_pose, select_hypothesis
 from lidarseg_ros.odometry.registration import Registration, evaluate_pose, is_refuted, refine_pose
 from lidarseg_ros.odometry.surfaces import SurfaceSamples
 from lidarseg_ros.scan_data import ScanData
@@ -13,6 +13,7 @@ from lidarseg_ros.scan_data import ScanData
 _MAX_KEYFRAME_DISTANCE = 6.0  # in units of `SurfaceSamples.voxel_size`
 _MIN_RELATIVE_INLIER_RATIO = 0.7  # of the best against this keyframe, or of the last scan's
 _SEARCH_INTERVAL = 64  # registrations; a global search recovers from a lock onto moving traffic
+_MAX_YAW, _MAX_RECOVERY_YAW = 24, 72  # degrees that a search covers; the latter after a poor fit
 # A given pose may be off by this many metres, plus this fraction of its distance from the keyframe.
 _POSE_TOLERANCE, _RELATIVE_POSE_TOLERANCE = 0.15, 0.04
 
@@ -35,21 +36,28 @@ class KeyframeRegistrar:
         self.unobserved = np.zeros((6, 6))  # of the last `Registration`
 
     def register_samples(
-        self, samples: SurfaceSamples, predicted: np.ndarray | None, given: np.ndarray | None
+        self, samples: SurfaceSamples, predicted: list[np.ndarray], given: np.ndarray | None
     ) -> tuple[np.ndarray, bool]:
         """Return the samples' pose, and whether they refute the `given` one.
 
-        The search is global if neither `predicted` nor `given` leads to a good fit.
+        The search is global if none of the `predicted` poses nor `given` leads to a good fit.
         """
-        keyframe, origin = self._keyframe.scan.image, self._keyframe.local_from_rays
+        keyframe, origin = self._keyframe.scan, self._keyframe.local_from_rays
         self._registration_count += 1
-        if predicted is None:
-            result = self._confirm_pose(samples, given) or self._search_globally(samples)
+        if not predicted:
+            result = self._confirm_pose(samples, given) or self._search_globally(samples, _MAX_YAW)
         else:
-            result = refine_pose(samples, keyframe, compute_relative_pose(origin, predicted))
+            result, *others = (
+                refine_pose(samples, keyframe, compute_relative_pose(origin, pose))
+                for pose in predicted
+            )
+            for other in others:
+                result = select_hypothesis(samples, result, other)
             is_poor = result.inlier_ratio < _MIN_RELATIVE_INLIER_RATIO * self._inlier_ratio
             if is_poor or self._registration_count % _SEARCH_INTERVAL == 4:
-                candidate = self._search_globally(samples)
+                candidate = self._search_globally(
+                    samples, _MAX_RECOVERY_YAW if is_poor else _MAX_YAW
+                )
                 result = candidate if is_refuted(samples, result, candidate, 0.0) else result
         self._inlier_ratio, self._voxel_size = result.inlier_ratio, samples.voxel_size
         self.unobserved = result.unobserved
@@ -84,7 +92,7 @@ class KeyframeRegistrar:
         """Refine `given`; return it if ICP barely moves it and it clearly beats a standstill."""
         if given is None:
             return None
-        keyframe, origin = self._keyframe.scan.image, self._keyframe.local_from_rays
+        keyframe, origin = self._keyframe.scan, self._keyframe.local_from_rays
         initial = compute_relative_pose(origin, given)
         result = refine_pose(samples, keyframe, initial)
         correction = compute_twist(compute_relative_pose(initial, result.target_from_source))
@@ -93,10 +101,10 @@ class KeyframeRegistrar:
         standstill = evaluate_pose(samples, keyframe, np.eye(4))
         return result if is_refuted(samples, standstill, result, 0.0) else None
 
-    def _search_globally(self, samples: SurfaceSamples) -> Registration:
-        result = search_pose(samples, self.previous.scan)
+    def _search_globally(self, samples: SurfaceSamples, max_yaw: int) -> Registration:
+        result = search_pose(samples, self.previous.scan, max_yaw)
         if self.previous is self._keyframe:
             return result
         pose = self.previous.local_from_rays @ result.target_from_source
         pose = compute_relative_pose(self._keyframe.local_from_rays, pose)
-        return refine_pose(samples, self._keyframe.scan.image, pose)
+        return refine_pose(samples, self._keyframe.scan, pose)

@@ -6,11 +6,12 @@ import numpy as np
 from scipy.linalg.lapack import dsyev
 
 from lidarseg_ros.geometry.poses import integrate_twist, measure_twist
-from lidarseg_ros.geometry.projection import RangeImage, search_window
+from lidarseg_ros.geometry.projection import search_window
 from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.odometry.surfaces import SurfaceSamples
 from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.scan_data import ScanData
 
 # Lengths are in units of `SurfaceSamples.voxel_size`, which is about 0.5 m in a street.
 _KERNEL_SCALES = (1.0, 0.4, 0.2, 0.12)  # of the Geman-McClure kernel, coarse to fine
@@ -37,21 +38,25 @@ class Registration(NamedTuple):
         return np.count_nonzero(self.inliers) / max(len(self.inliers), 1)
 
 
-def evaluate_pose(samples: SurfaceSamples, target: RangeImage, pose: np.ndarray) -> Registration:
+def evaluate_pose(samples: SurfaceSamples, target: ScanData, pose: np.ndarray) -> Registration:
     residuals, _ = _linearise(samples, target, pose, 1.0)
     return Registration(pose, np.abs(residuals) < _INLIER_DISTANCE * samples.voxel_size)
 
 
-def refine_pose(samples: SurfaceSamples, target: RangeImage, pose: np.ndarray) -> Registration:
+def refine_pose(samples: SurfaceSamples, target: ScanData, pose: np.ndarray) -> Registration:
     """Run ICP from the 4x4 `pose`. What the scene does not constrain keeps its initial value."""
     subset, lever_arm = samples.select_subset(_COARSE_SAMPLE_COUNT), _LEVER_ARM * samples.voxel_size
     units = np.array([1 / lever_arm] * 3 + [1.0] * 3)
+    projector = np.eye(6)  # onto the directions that may be updated
+    projector[3:, 3:] -= samples.unconstrained.T @ samples.unconstrained
     for scale in _KERNEL_SCALES:
         is_final, scale = scale == _KERNEL_SCALES[-1], scale * samples.voxel_size
         for _ in range(_MAX_ITERATIONS):
             residuals, system = _linearise(samples if is_final else subset, target, pose, scale)
-            values, vectors, _ = dsyev(system[:6], lower=True)  # a third of `np.linalg.eigh`'s time
-            total_weight = system[3, 3] + system[4, 4] + system[5, 5]
+            total_weight, hessian = system[3, 3] + system[4, 4] + system[5, 5], system[:6]
+            if len(samples.unconstrained):
+                hessian = projector @ (hessian + np.tril(hessian, -1).T) @ projector
+            values, vectors, _ = dsyev(hessian, lower=True)  # a third of `np.linalg.eigh`'s time
             values[values <= 1 + _MIN_INFORMATION * total_weight] = np.inf
             update = -units * vectors.dot(system[6].dot(vectors) / values)
             pose = pose @ integrate_twist(update)
@@ -91,13 +96,15 @@ def is_refuted(
 
 
 def _linearise(
-    samples: SurfaceSamples, target: RangeImage, pose: np.ndarray, scale: float
+    samples: SurfaceSamples, target: ScanData, pose: np.ndarray, scale: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the residuals (infinite without a match), and the normal equations (7, 6).
 
-    Their rows hold the lower triangle of the Hessian, then the gradient.
+    The target's movable pixels give no match. The equations' rows hold the lower triangle of the
+    Hessian, then the gradient.
     """
-    moved, _, pixels = target.grid.project_points(samples.points, pose)
+    image = target.image
+    moved, _, pixels = image.grid.project_points(samples.points, pose)
     residuals, system = np.empty(len(moved)), np.zeros((7, 6))
     _build_normal_equations(
         samples.points,
@@ -105,9 +112,10 @@ def _linearise(
         moved,
         pixels,
         np.ascontiguousarray(pose),
-        target.search_points,
-        target.beam_steps,
-        target.grid.width,
+        image.search_points,
+        image.beam_steps,
+        target.is_movable,
+        image.grid.width,
         scale,
         samples.voxel_size,
         residuals,
@@ -125,6 +133,7 @@ def _build_normal_equations(
     pose: np.ndarray,
     search_points: np.ndarray,
     beam_steps: np.ndarray,
+    is_movable: np.ndarray,
     width: int,
     scale: float,
     voxel_size: float,
@@ -143,7 +152,7 @@ def _build_normal_equations(
             moved[i, 2],
         )
         squared_distance = squared / (voxel_size * voxel_size)
-        if pixels[i] < 0 or not squared_distance < 4**2:
+        if pixels[i] < 0 or not squared_distance < 4**2 or (len(is_movable) and is_movable[match]):
             residuals[i] = np.inf
             continue
         a, b, c, residual = normals[i, 0], normals[i, 1], normals[i, 2], 0.0

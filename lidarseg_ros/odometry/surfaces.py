@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
+from lidarseg_ros.odometry.observability import find_unconstrained_directions
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 from lidarseg_ros.scan_data import ScanData
 
@@ -26,14 +27,11 @@ class SurfaceSamples(NamedTuple):
     points: np.ndarray  # (M, 4) float32
     normals: np.ndarray  # (M, 3) float32 unit vectors
     voxel_size: float  # metres between samples; it follows the size of the scene
+    unconstrained: np.ndarray  # (K, 3) directions along which they do not fix the position
 
     def select_subset(self, max_count: int) -> "SurfaceSamples":
         rows = _spread_indices(len(self.points), max_count)
-        return SurfaceSamples(
-            self.points.take(rows, 0),
-            self.normals.take(rows, 0),
-            self.voxel_size,
-        )
+        return self._replace(points=self.points.take(rows, 0), normals=self.normals.take(rows, 0))
 
 
 def sample_surfaces(scan: ScanData) -> SurfaceSamples:
@@ -50,8 +48,9 @@ def sample_surfaces(scan: ScanData) -> SurfaceSamples:
         image.points, image.range, image.grid.width, voxel_size, ground, attempts, pixels, normals
     )
     rows = _spread_indices(count, _MAX_SAMPLE_COUNT)
-    pixels = pixels.take(rows)
-    return SurfaceSamples(image.points.take(pixels, 0), normals.take(rows, 0), voxel_size)
+    points, normals = image.points.take(pixels.take(rows), 0), normals.take(rows, 0)
+    unconstrained = find_unconstrained_directions(points, normals)
+    return SurfaceSamples(points, normals, voxel_size, unconstrained)
 
 
 def _spread_indices(count: int, max_count: int) -> np.ndarray:

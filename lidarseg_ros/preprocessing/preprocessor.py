@@ -16,6 +16,7 @@ from lidarseg_ros.runtime.concurrency import InlineExecutor
 from lidarseg_ros.runtime.timer import StageTimer
 from lidarseg_ros.scan_data import ScanData
 from lidarseg_ros.sensor.calibrator import SensorCalibrator
+from lidarseg_ros.sensor.filler import FillerFilter
 from lidarseg_ros.settings import SegmenterSettings
 
 # Metres. KITTI's rays start 0.2 above the origin that imported models were trained with.
@@ -42,6 +43,7 @@ class ScanPreprocessor:
         size = metadata.projection.height, metadata.projection.width
         tolerance = _IMPORTED_ORIGIN_TOLERANCE if metadata.is_imported else 0.0
         self.sensor = SensorCalibrator(*size, settings, self._executor, tolerance, log_level)
+        self._filler = FillerFilter()
         self._odometry: Odometry = (
             NoOdometry() if settings.temporal == "none" else EgoMotionEstimator()
         )
@@ -52,6 +54,7 @@ class ScanPreprocessor:
         if self._in_ray_frame:
             scan = self.sensor.ingest_ray_frame_scan(inputs, sweep)
         else:
+            inputs = self._filler.mask_filler(inputs)
             scan = self.sensor.ingest_scan(inputs, sweep)
         pending = [self._start_network_input(scan)]
         timer.end_stage("projection")
