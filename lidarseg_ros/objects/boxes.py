@@ -43,10 +43,19 @@ def infer_transposition(extent: complex, sight: complex, width: float) -> bool:
 
 
 @inner_kernel
+def is_length_refuted(extent: complex, is_transposed: bool, width: float) -> bool:
+    """Return whether the side that was taken for the class's `width` is clearly the length."""
+    sides = orient_size((extent.real, extent.imag), is_transposed)
+    return sides.imag > _MAX_END_WIDTH_RATIO * max(width, sides.real)
+
+
+@inner_kernel
 def complete_interval(lower: float, upper: float, size: float) -> float:
     """Return the centre of an interval of `size` that extends the bounds away from the sensor."""
     slack = max(size - (upper - lower), 0.0) / 2
-    return (lower + upper) / 2 + slack * min(max((lower + upper) / size, -1.0), 1.0)
+    return (lower + upper) / 2 + slack * min(
+        max((lower + upper) / (upper - lower + 0.1), -1.0), 1.0
+    )
 
 
 @inner_kernel

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.free_space import FreeSpace
-from lidarseg_ros.objects.segments import Candidates
+from lidarseg_ros.objects.segments import Candidates, gather_surfaces
 
 _FREE_SPACE_AGES = 0.3, 0.8  # seconds; the earlier scans whose free space is tested
 _VACATED_AGE = 0.4  # seconds; the earlier scan whose tracked points are tested
 _MAX_RECEDING_SPEED = 20.0  # m/s
 _MAX_LENGTH = 32  # scans; spans those ages up to 40 Hz
 _SAMPLE_SIZE = 3000  # tracked points that a scan keeps, at most
-_PRIOR_COUNT = 4  # sampled points; keeps a few stray ones from being a large fraction
+_PRIOR_COUNT = 2  # sampled points; keeps a few stray ones from being a large fraction
 
 
 class _PastScan(NamedTuple):
@@ -49,9 +49,9 @@ class ScanHistory:
         keys: np.ndarray,
     ) -> None:
         """`points` are the pixels'. The candidates' `point_detections` index `keys`."""
-        indices = candidates.pixels
-        stride = len(indices) // _SAMPLE_SIZE + 1
-        sample = points.take(indices[::stride], axis=0), point_detections[::stride].copy()
+        stride = len(candidates.pixels) // _SAMPLE_SIZE + 1
+        surfaces = gather_surfaces(points, candidates.spans, candidates.pixels[::stride])
+        sample = surfaces, point_detections[::stride].copy()
         self._scans.append(
             _PastScan(self._time, free_space, candidates.elevated_points, *sample, keys.copy())
         )
@@ -70,14 +70,15 @@ class ScanHistory:
         past = self._scans[self._find_scan(_FREE_SPACE_AGES[0])]
         max_distance = _MAX_RECEDING_SPEED * (self._time - past.time)
         pose = past.free_space.local_from_rays
-        return free_space.find_receded_pixels(past.elevated_points, pose, max_distance)
+        pixels, clearances = free_space.measure_clearances(past.elevated_points, pose)
+        return pixels[(clearances > 0) & (clearances < max_distance)]
 
     def measure_vacated_fractions(self, free_space: FreeSpace) -> dict[int, float]:
         """Return, by track key, the fraction of its earlier points that are in `free_space`."""
         if not self._scans:
             return {}
         past = self._scans[self._find_scan(_VACATED_AGE)]
-        is_free = free_space.contains_points(past.points, past.free_space.local_from_rays)
+        is_free = free_space.measure_clearances(past.points, past.free_space.local_from_rays)[1] > 0
         free_counts = np.bincount(past.point_detections, is_free)
         fractions = free_counts / (np.bincount(past.point_detections) + _PRIOR_COUNT)
         return dict(zip(past.keys.tolist(), fractions.tolist(), strict=False))

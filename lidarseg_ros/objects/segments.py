@@ -14,12 +14,13 @@ from lidarseg_ros.scan_data import ScanData
 
 MAX_DISTANCE, MAX_HEIGHT = 75.0, 4.5  # metres from the sensor, and above the ground
 _MIN_HEIGHT = 0.2  # metres; lower points need a road user's label
+_MIN_ROAD_USER_HEIGHT = -0.3  # metres; lower points are reflections in a wet road
 _MAX_RANGE_STEP, _RANGE_STEP_SLOPE = 0.25, 0.015  # within a segment; metres, metres per metre
 _MAX_ROW_GAP = 8  # sensors with few beams leave rows empty
 _MIN_FREE_PIXELS, _MIN_FREE_FRACTION = 6, 0.3  # of a segment that is selected for its motion
 _MIN_ROAD_USER_FRACTION = 0.5  # of a segment that is selected for its labels
 _MAX_PERSON_HEIGHT = 2.5  # metres; a "person" below a higher part of its surface is a pole
-_PIXEL, _PARENT, _IS_ROAD_USER, _IS_TALL = range(4)  # rows of the union-find nodes
+_PIXEL, _PARENT, _IS_ROAD_USER, _UPPER = range(4)  # rows of the union-find nodes
 
 
 class Candidates(NamedTuple):
@@ -28,7 +29,15 @@ class Candidates(NamedTuple):
     pixels: np.ndarray  # (K,)
     is_free: np.ndarray  # (P,) bool: the pixel's point is in earlier free space
     purity: np.ndarray  # (P,) float32: the fraction of road users in the pixel's segment
-    elevated_points: np.ndarray  # (E, 4) the points of every second pixel above the ground
+    spans: np.ndarray  # (P,) float32: the vertical extent of the pixel's segment in its column
+    elevated_points: np.ndarray  # (E, 4) `gather_surfaces` of every second pixel above the ground
+
+
+def gather_surfaces(points: np.ndarray, spans: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Return the `points` of `pixels` with their `spans`, for `FreeSpace.measure_clearances`."""
+    surfaces = points.take(pixels, axis=0)
+    surfaces[:, 3] = spans.take(pixels)
+    return surfaces
 
 
 def select_candidates(
@@ -46,12 +55,13 @@ def select_candidates(
     image, size = scan.image, len(scan.image.range)
     per_pixel = image.range, scan.pixel_classes, scan.pixel_heights, table.rows
     nodes, above = np.empty((4, size), np.int32), np.full(image.grid.width, -1, np.int32)
-    count = _segment_image(*per_pixel, above, nodes)
+    tops, spans = np.empty(size, f32), np.zeros(size, f32)
+    count = _segment_image(*per_pixel, not table.is_road_user.any(), above, nodes, tops, spans)
 
-    points = image.points.take(nodes[_PIXEL, :count:2], axis=0)  # each stands for the next one too
+    points = gather_surfaces(image.points, spans, nodes[_PIXEL, :count:2])  # each stands for two
     is_free = np.zeros(len(points), bool)
     for free_space in past:
-        is_free |= free_space.contains_points(points, scan.motion.local_from_rays)
+        is_free |= free_space.measure_clearances(points, scan.motion.local_from_rays)[1] > 0
     is_suspect = np.zeros(size, bool)
     is_suspect[receded_pixels] = True
     _mark_boxes(points, nodes[_PIXEL], moving_boxes, is_suspect)
@@ -64,7 +74,7 @@ def select_candidates(
         nodes, is_free, is_suspect, *per_pixel, np.zeros((count, 3), np.int32), is_pixel_free,
         purity, pixels,
     )  # fmt: skip
-    return Candidates(pixels[:count], is_pixel_free, purity, points)
+    return Candidates(pixels[:count], is_pixel_free, purity, spans, points)
 
 
 @kernel
@@ -90,12 +100,16 @@ def _segment_image(
     classes: np.ndarray,
     heights: np.ndarray,
     table: np.ndarray,
+    is_geometric: bool,
     above: np.ndarray,
     nodes: np.ndarray,
+    tops: np.ndarray,
+    spans: np.ndarray,
 ) -> int:
     """Fill a column of `nodes` for each pixel above the ground, and return their count.
 
-    `above` (W,) is scratch space, filled with -1.
+    If `is_geometric`, whatever is lower than `MAX_HEIGHT` counts as a road user. `spans` must be 0.
+    `above` (W,), filled with -1, and `tops` are scratch space.
     """
     width, count, parents = len(above), 0, nodes[_PARENT]
     for row_start in range(0, len(ranges), width):
@@ -112,18 +126,25 @@ def _segment_image(
             if column - left_column > 2 or abs(distance - left_range) > max_step:
                 root = count
             parents[count], upper = root, np.int64(above[column])
-            is_tall = heights[pixel] > _MAX_PERSON_HEIGHT
+            top, nodes[_UPPER, count] = heights[pixel], -1
             if upper >= 0:
                 upper_pixel = np.uint32(nodes[_PIXEL, upper])
                 is_near = abs(ranges[upper_pixel] - distance) < max_step
                 if is_near and pixel - upper_pixel <= _MAX_ROW_GAP * width:
-                    is_tall |= nodes[_IS_TALL, upper] != 0
+                    top, nodes[_UPPER, count] = max(top, tops[upper]), upper_pixel
                     if parents[upper] != root:
                         root = join_nodes(parents, root, upper)
-            nodes[_PIXEL, count], nodes[_IS_TALL, count] = pixel, is_tall
-            nodes[_IS_ROAD_USER, count] = own.kind == VEHICLE or (own.kind > OTHER and not is_tall)
+            nodes[_PIXEL, count], tops[count], spans[pixel] = pixel, top, top - heights[pixel]
+            nodes[_IS_ROAD_USER, count] = (
+                own.kind == VEHICLE
+                or (own.kind > OTHER and top < _MAX_PERSON_HEIGHT)
+                or (is_geometric and top < MAX_HEIGHT)
+            )
             above[column], left_range, left_column = count, distance, column
             count += 1
+    for i in range(count - 1, -1, -1):  # the lowest pixel of a column has the whole span
+        if nodes[_UPPER, i] >= 0:
+            spans[np.uint32(nodes[_UPPER, i])] = spans[np.uint32(nodes[_PIXEL, i])]
     return count
 
 
@@ -161,7 +182,7 @@ def _select_pixels(
     for i in range(len(ranges)):
         own, height = table[classes[i]], heights[i]
         is_segment = is_selected[i] & (own.category == SOLID) & (height > _MIN_HEIGHT)
-        is_road_user = (own.kind > OTHER) & (height > -1)
+        is_road_user = (own.kind > OTHER) & (height > _MIN_ROAD_USER_HEIGHT)
         pixels[np.uint64(count)] = i
         count += (is_segment | is_road_user) & (ranges[i] < MAX_DISTANCE) & (height < MAX_HEIGHT)
     return count

@@ -12,6 +12,7 @@ from lidarseg_ros.model.class_table import OTHER, PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.boxes import (
     complete_interval,
     infer_transposition,
+    is_length_refuted,
     measure_bounds,
     orient_size,
 )
@@ -26,7 +27,12 @@ _HEADING_WEIGHT = 4.0  # of the velocity, relative to the fitted axis
 # Moving tracks that their labels do not explain claim the segments in their enlarged boxes.
 _MAX_SEARCH_CONFIDENCE, _MAX_SEARCH_BOXES, _SEARCH_MARGIN = 0.7, 8, 0.3
 _MIN_VEHICLE_DIAGONAL, _MOTION_VOTE = 2.5, 0.2  # metres, and a probability
-_EXTENT_TIME, _VOTE_TIME = 3.0, 2.0  # seconds; time constants of exponential decay
+_MAX_ANCHORED_SPEED, _MAX_ANCHORED_SIGMAS = 1.5, 2.0  # m/s, plus deviations of the velocity
+_EXTENT_TIME, _VOTE_TIME, _SHAPE_TIME = (
+    3.0,
+    2.0,
+    1.5,
+)  # seconds; time constants of exponential decay
 
 TRACK_DTYPE = np.dtype(  # in metres and seconds; see `boxes` for the conventions
     [
@@ -42,6 +48,8 @@ TRACK_DTYPE = np.dtype(  # in metres and seconds; see `boxes` for the convention
         ("extent", np.complex128),  # the decaying maximum of the detections' extents
         ("size", np.complex128),  # `extent`, completed by the class's size
         ("is_transposed", np.bool_),  # the length is along the normal of `axis`
+        ("shape_weight", np.float64),  # the decaying sum of the detections' weights
+        ("is_anchored", np.bool_),  # it stands, so its box is the mean over its detections
         ("ground_z", np.float64),
         ("top", np.float64),  # above the ground
         ("weight", np.float64),  # of the last detection, like `centroid` and `profiles`
@@ -80,7 +88,7 @@ def predict_tracks(
         track.axis *= rotation
         # The velocity of a static track is noise, which must not move it while it is occluded.
         track.velocity *= rotation if track.moving or track.unseen_time == 0 else 0j
-        track.centre = centre + track.velocity * period
+        track.centre = centre if track.is_anchored else centre + track.velocity * period
         track.displacement = track.displacement * rotation + track.velocity * period
         track.unseen_time += period
         noise = classes[track.class_index].acceleration_density * period
@@ -146,8 +154,9 @@ def _update_axes(tracks: np.ndarray, groups: np.ndarray, classes: np.ndarray) ->
             if track.moving and speed > _MIN_HEADING_SPEED:
                 heading = track.velocity * track.axis.conjugate() * (1 / speed)
                 target += heading * heading * heading * heading * _HEADING_WEIGHT
-            gain = group.weight / (group.weight + track.weight)
-            angle = gain * math.atan2(target.imag, target.real) / 4
+            past_weight = track.shape_weight if track.is_anchored else track.weight
+            target = target * group.weight + past_weight
+            angle = math.atan2(target.imag, target.real) / 4
             track.axis *= complex(math.cos(angle), math.sin(angle))
 
 
@@ -166,7 +175,8 @@ def _update_motion(tracks: np.ndarray, innovations: np.ndarray, classes: np.ndar
             noise = _MIN_MEASUREMENT_VARIANCE + _MEASUREMENT_SCALE * innovations[i, side, 1]
             variance, covariance = track.position_variance[side], track.covariance[side]
             total = max(variance + noise, error * error / _MAX_INNOVATION_SIGMAS**2)
-            track.centre += direction * (error * variance / total)
+            if not track.is_anchored:
+                track.centre += direction * (error * variance / total)
             track.displacement += direction * (error * (variance / total - 1))
             track.velocity += direction * (error * covariance / total)
             track.velocity_variance[side] -= covariance * covariance / total
@@ -187,7 +197,11 @@ def _update_boxes(
         extent = complex(
             max(seen.real, min(past.real, limit.real)), max(seen.imag, min(past.imag, limit.imag))
         )
-        is_transposed = infer_transposition(extent, lower + upper, prior.min_size[1])
+        is_transposed = track.is_transposed
+        if track.hit_count == 0:
+            is_transposed = infer_transposition(extent, lower + upper, prior.min_size[1])
+        elif is_length_refuted(extent, is_transposed, prior.min_size[1]):
+            is_transposed = not is_transposed
         if track.moving and abs(track.velocity) > _MIN_HEADING_SPEED:
             velocity = track.velocity * track.axis.conjugate()
             is_transposed = abs(velocity.imag) > abs(velocity.real)
@@ -196,11 +210,22 @@ def _update_boxes(
 
         is_reset = track.hit_count == 0 or is_transposed != track.is_transposed
         centre, known = track.centre * track.axis.conjugate(), 0j if is_reset else extent
-        track.centre = track.axis * complex(
+        fitted = track.axis * complex(
             _update_centre(centre.real, lower.real, upper.real, known.real, size.real),
             _update_centre(centre.imag, lower.imag, upper.imag, known.imag, size.imag),
         )
-        track.extent, track.size, track.is_transposed = extent, size, is_transposed
+        speed, sigma = (
+            abs(track.velocity),
+            math.sqrt(max(track.velocity_variance[0], track.velocity_variance[1])),
+        )
+        is_standing = speed < _MAX_ANCHORED_SPEED + _MAX_ANCHORED_SIGMAS * sigma
+        track.is_anchored = is_standing and not track.moving and prior.kind != PEDESTRIAN
+        track.shape_weight *= math.exp(-track.unseen_time / _SHAPE_TIME) * track.is_anchored
+        track.shape_weight += group.weight
+        gain = 1.0 if is_reset else group.weight / track.shape_weight
+        track.centre += gain * (fitted - track.centre)
+        track.size += gain * (size - track.size)
+        track.extent, track.is_transposed = extent, is_transposed
         track.top, track.ground_z = max(group.top, track.top * decay), group.ground_z
         track.weight, track.centroid = group.weight, group.centroid
         track.hit_count += 1
