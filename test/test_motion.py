@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,14 +9,13 @@ from numpy.linalg import inv
 from scipy.linalg import expm
 
 from lidarseg_ros.geometry.poses import compute_twist, integrate_twist
+from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.kitti import read_frames
 from lidarseg_ros.io.scans import read_scan
-from lidarseg_ros.odometry.deskew import parse_sweep
 from lidarseg_ros.odometry.ego_motion import EgoMotionEstimator
 from lidarseg_ros.odometry.stamps import ScanClock
-from lidarseg_ros.preprocessing.preprocessor import ScanPreprocessor
-from lidarseg_ros.sensor.projected_scan import project_scan
+from lidarseg_ros.sensor.calibrator import SensorCalibrator
 from lidarseg_ros.settings import SegmenterSettings
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.raycast import BOX, Solid
@@ -27,8 +27,8 @@ UTM_FROM_WORLD = integrate_twist(np.array([0, 0, 0.7, 0, 0, 0]))
 UTM_FROM_WORLD[:3, 3] = 456_789.1, 5_432_109.8, 312.5
 
 
-def project_points(points):
-    return project_scan(points, None, 64, 512, SETTINGS)
+def ingest_points(points, sweep=None):
+    return SensorCalibrator(64, 512, SETTINGS).ingest_ray_frame_scan(validate_scan(points), sweep)
 
 
 def simulate_drive(name, scan_count, **options):
@@ -37,13 +37,13 @@ def simulate_drive(name, scan_count, **options):
 
 
 def estimate_motions(scans, poses=None, stamp_scale=1):
-    estimator = EgoMotionEstimator()
-    return [
-        estimator.estimate_motion(
-            project_points(scan.points), pose, stamp_scale * scan.stamp, None, np.eye(4)
-        )
-        for scan, pose in zip(scans, poses or [None] * len(scans), strict=True)
-    ]
+    """Return each scan's `Motion`, with its `warnings`."""
+    estimator, motions = EgoMotionEstimator(), []
+    for scan, pose in zip(scans, poses or [None] * len(scans), strict=True):
+        estimator.predict_sweep(scan.stamp and stamp_scale * scan.stamp, None)
+        data = estimator.register_scan(ingest_points(scan.points), pose, None)
+        motions.append(SimpleNamespace(**data.motion._asdict(), warnings=data.warnings))
+    return motions
 
 
 def assert_poses_close(actual, expected, max_distance=0.05):
@@ -126,26 +126,24 @@ def test_wrong_first_pose_does_not_mislead_registration_in_a_turn(data):
 
 
 def test_scans_of_different_locations_are_not_aligned(data):
-    estimator = EgoMotionEstimator()
-    for path in sorted(data.glob("semantickitti/sequences/*/velodyne/000000.bin")):
-        scan = project_points(read_scan(path))
-        assert estimator.estimate_motion(scan, None, None, None, np.eye(4)).alignment is None
-    assert path.parents[1].name == "10"
+    paths = sorted(data.glob("semantickitti/sequences/*/velodyne/000000.bin"))
+    motions = estimate_motions([SimpleNamespace(points=read_scan(p), stamp=None) for p in paths])
+    assert len(motions) == 11 and all(motion.discontinuity for motion in motions)
 
 
 def test_bare_ground_is_aligned_only_by_poses(street):
     scans = [street[0]._replace(points=street[0].points[street[0].labels == 40])] * 2
     assert "too few points" in estimate_motions(scans)[1].discontinuity
-    assert estimate_motions(scans, [np.eye(4)] * 2)[1].alignment
+    assert not estimate_motions(scans, [np.eye(4)] * 2)[1].discontinuity
 
 
 @pytest.mark.parametrize("point_count", [0, 1, 50])
 def test_nearly_empty_scan_is_survived(street, point_count):
     scans = street[:7]
     scans[3] = scans[3]._replace(points=scans[3].points[:point_count])
-    assert estimate_motions(scans)[-1].alignment
+    assert not estimate_motions(scans)[-1].discontinuity
     motions = estimate_motions(scans, [scan.pose for scan in scans])
-    assert motions[-1].alignment and not any(motion.warnings for motion in motions)
+    assert not motions[-1].discontinuity and not any(motion.warnings for motion in motions)
 
 
 POSE_FAULTS = {
@@ -260,77 +258,40 @@ def test_gap_in_the_stamps_is_not_a_change_of_unit():
     assert periods[1:] == pytest.approx([0.1, 100, 0.1]) and not clock.warning
 
 
-def skew_points(points, twist):
-    """Return what a sweep with `twist` records of mid-sweep `points`, and times in [-0.5, 0.5]."""
-    slices = np.round(np.arctan2(points[:, 1], points[:, 0]) / np.pi * 50).astype(int)
-    poses = np.array([integrate_twist(-twist * i / 100) for i in range(-50, 51)])[slices + 50]
-    skewed = points.copy()
-    skewed[:, :3] = np.einsum("nij,nj->ni", poses[:, :3, :3], points[:, :3]) + poses[:, :3, 3]
-    return skewed, slices / 100
+def test_tunnel_without_poses_gives_a_warning_and_a_large_covariance_along_it():
+    motion = estimate_motions(simulate_drive("vlp16", 4, build=SCENES["tunnel"], speed=20))[-1]
+    deviations = np.sqrt(np.diag(motion.covariance))[3:]
+    assert "does not constrain" in motion.warnings[0]
+    assert deviations[0] > 3 and deviations[1:].max() < 1
 
 
-@pytest.mark.parametrize(
-    ("unit", "origin"), [(1, -0.05), (1, 1.7e9), (1e3, 50), (1e6, 0), (1e9, 5e7), (1e9, 1.7e18)]
-)
-def test_deskewing_restores_the_scan_in_any_unit_of_time(street, unit, origin):
-    points = street[0].points
-    twist = np.random.default_rng(int(unit + origin)).normal(0, [0.05] * 3 + [1] * 3)
-    skewed, fractions = skew_points(points, twist)
-    times = origin + 0.1 * unit * fractions
-    skewed[0], times[0] = np.nan, 0
-    scan = project_points(skewed)
-    restored = parse_sweep(scan, times, None, 0.1).deskew_scan(scan, twist)
-    valid = restored.spherical.range > 0
-    assert valid.mean() > 0.99 and np.abs(restored.points - points)[valid].max() < 0.01
+@pytest.mark.parametrize("name", ["vlp16", "os1-64"])
+def test_standing_sensor_does_not_follow_the_only_person_in_a_corridor(name):
+    solids = [*FIELD, *(build_box(0, y, 1.5, (900, 1, 3)) for y in (-2, 2))]
+    solids.append(build_box(6, 0.5, 0.9, (0.3, 0.5, 1.8), speed=-1.2))
+    scans = simulate_drive(name, 10, build=lambda *_: np.array(solids), speed=0, rate=5)
+    assert_local_poses_close(estimate_motions(scans), scans)
 
 
-@pytest.mark.parametrize("times", [0, np.nan, np.inf, [0, 0.9], [0, 1e15]])
-def test_unusable_times_are_ignored(street, times):
-    scan = project_points(street[0].points)
-    assert parse_sweep(scan, np.resize(np.float64(times), len(scan.points)), None, 0.1) is None
+@pytest.mark.parametrize("delay", [0.03, 0.095])
+def test_late_stamp_keeps_the_period_but_a_dropped_scan_doubles_it(street, delay):
+    scans = [street[index] for index in (0, 1, 2, 3, 4, 5, 6, 7, 9, 10)]
+    scans[5] = scans[5]._replace(stamp=scans[5].stamp + delay)
+    motions = estimate_motions(scans)
+    assert_local_poses_close(motions, scans)
+    assert [motion.period for motion in motions[1:]] == pytest.approx([0.1] * 7 + [0.2, 0.1])
 
 
-@pytest.mark.parametrize("has_poses", [True, False])
-@pytest.mark.parametrize(
-    ("delay", "unit", "is_absolute"),
-    [(-0.5, 1, False), (0.5, 1e9, False), (0.5, 1, True), (-0.5, 1e9, True)],
-    ids=["velodyne", "ouster", "hesai", "absolute-nanoseconds"],
-)
-def test_pose_and_points_refer_to_the_stamp(street, segmenter, delay, unit, is_absolute, has_poses):
-    """The simulated poses are those at mid-sweep, which is `delay` periods after the stamp."""
-    settings = SegmenterSettings(sensor_origin=(0, 0, 0))
-    preprocessor, origin = ScanPreprocessor(segmenter.metadata, settings), None
-    for index in range(1, 12):
-        before, current, after = street[index - 1 : index + 2]
-        twist = compute_twist(inv(before.pose) @ after.pose) / 2
-        points, fractions = skew_points(current.points, twist)
-        stamp, pose = 1.7e9 + current.stamp, current.pose @ integrate_twist(-delay * twist)
-        times = unit * (0.1 * (fractions + delay) + is_absolute * stamp)
-        scan = preprocessor.process_scan(
-            validate_scan(points, pose if has_poses else None, stamp, times=times)
-        )
-        if origin is None:
-            origin = np.eye(4) if has_poses else pose
-            continue
-        world_from_rays = origin @ scan.motion.world_from_rays
-        assert_poses_close(
-            world_from_rays @ scan.rays_from_cloud, pose, 1e-6 if has_poses else 0.06
-        )
-        actual = scan.projected.points[:, :3] @ world_from_rays[:3, :3].T + world_from_rays[:3, 3]
-        expected = current.points[:, :3] @ current.pose[:3, :3].T + current.pose[:3, 3]
-        assert np.median(np.linalg.norm(actual - expected, axis=1)) < 0.05
-
-
-@pytest.mark.parametrize("deskew", [True, False])
-def test_deskew_setting_selects_the_points_that_the_network_sees(street, segmenter, deskew):
-    settings = SegmenterSettings(deskew=deskew, sensor_origin=(0, 0, 0))
-    preprocessor = ScanPreprocessor(segmenter.metadata, settings)
-    twist = compute_twist(inv(street[0].pose) @ street[1].pose)
-    for points, _, pose, stamp in street[:2]:
-        skewed, fractions = skew_points(points, twist)
-        scan = preprocessor.process_scan(validate_scan(skewed, pose, stamp, times=fractions / 10))
-    image, expected = scan.projected.image, points if deskew else skewed
-    assert np.abs(image.points - expected[image.source])[image.range > 0].max() < 0.01
+@pytest.mark.parametrize("degrees", [35, 60, 120])
+def test_sudden_turn_is_tracked_or_gives_a_warning(street, degrees):
+    turn, scans = integrate_twist(np.radians(degrees) * np.eye(6)[2]), street[:5]
+    points = transform_points(scans[-1].points, inv(turn))
+    scans[-1] = scans[-1]._replace(points=points, pose=scans[-1].pose @ turn)
+    motions = estimate_motions(scans)
+    if degrees < 90:
+        assert_local_poses_close(motions, scans)
+    else:
+        assert "pose is lost" in motions[-1].warnings[0] and motions[-1].covariance[2, 2] > 1
 
 
 @pytest.mark.parametrize(

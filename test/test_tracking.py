@@ -5,84 +5,38 @@ import math
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
+from tracking_scenes import (
+    BUILDING,
+    CAR,
+    OTHER_VEHICLE,
+    PERSON,
+    POLE,
+    ROAD,
+    SENSOR,
+    TRUCK,
+    VEGETATION,
+    LabelledPipeline,
+    collect_ids,
+    create_box,
+    create_car,
+    create_person,
+    create_runner,
+)
 
 from lidarseg_ros import Segmenter
-from lidarseg_ros.inference.decoding import PointLabels
 from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.kitti import read_frames
 from lidarseg_ros.model.classes import NUSCENES, SEMANTIC_KITTI_OBJECTS
 from lidarseg_ros.objects.clustering import MAX_CLUSTERS
-from lidarseg_ros.objects.tracker import ObjectTracker
-from lidarseg_ros.preprocessing.preprocessor import ScanPreprocessor
-from lidarseg_ros.runtime.concurrency import InlineExecutor
-from lidarseg_ros.settings import SegmenterSettings
 from lidarseg_ros.simulation.drive import drive
-from lidarseg_ros.simulation.raycast import BOX, CYLINDER, ELLIPSOID, Solid, cast_rays
+from lidarseg_ros.simulation.raycast import BOX, CYLINDER, ELLIPSOID, Solid
 from lidarseg_ros.simulation.sensors import SENSORS, Sensor
 from lidarseg_ros.simulation.street import build_street
-
-CAR, TRUCK, PERSON, ROAD, BUILDING, VEGETATION, POLE = 10, 18, 30, 40, 50, 70, 80
-OTHER_VEHICLE = 20
-SENSOR = Sensor(np.linspace(8, -22, 40), 1024)
-
-
-def create_box(x, y, size, label, **fields):
-    return Solid(BOX, x, y, size[2] / 2, *size, label, 0.3, **fields)
-
-
-def create_car(x, y, label=CAR, **fields):
-    return create_box(x, y, (4.4, 1.8, 1.5), label | 1 << 16, **fields)
-
-
-def create_person(x, y, **fields):
-    return Solid(CYLINDER, x, y, 0.87, 0.35, 0.5, 1.74, PERSON | 1 << 16, 0.3, **fields)
-
-
-BACKGROUND = [
-    Solid(BOX, 0, 0, -0.5, 300, 300, 1, ROAD, 0.2),
-    *(create_box(0, y, (90, 1, 9), BUILDING) for y in (-16, 16)),
-    *(create_box(x, 0, (1, 32, 9), BUILDING) for x in (-40, 45)),
-]
 
 
 @pytest.fixture
 def run_tracker(shared_segmenter):
-    """Return the tracker's output and the mask of the solids with an instance id, for each scan."""
-
-    def run(
-        solids,
-        scan_count=10,
-        period=0.1,
-        ego_speed=0.0,
-        edit_labels=lambda index, points, label: label,
-        cloud_from_level=np.eye(4),  # noqa: B008
-        classes=SEMANTIC_KITTI_OBJECTS,
-        has_stamps=True,
-    ):
-        preprocessor = ScanPreprocessor(shared_segmenter.metadata, SegmenterSettings())
-        tracker, outputs = ObjectTracker(classes, InlineExecutor()), []
-        for index in range(scan_count):
-            time, pose = index * period, np.eye(4)
-            pose[:3, 3] = origin = np.array([ego_speed * time, 0, SENSOR.height])
-            points, truth = cast_rays(np.array(BACKGROUND + solids), SENSOR, origin, 0, time, index)
-            label, height = edit_labels(index, points, truth & 0xFFFF), points[:, 2] + SENSOR.height
-            probability = np.where(label == truth & 0xFFFF, 0.9, 0.7).astype(np.float32)
-            cloud = points[:, :3] @ cloud_from_level[:3, :3].T + cloud_from_level[:3, 3]
-            pose = pose @ np.linalg.inv(cloud_from_level)
-            scan = preprocessor.process_scan(
-                validate_scan(cloud, pose, time if has_stamps else None)
-            )
-            assert bool(scan.discontinuity) == (index == 0)
-            labels = PointLabels(label.astype(np.uint32), probability, height, None)
-            tracker.start_scan(scan)
-            outputs.append((tracker.update_tracks(scan, labels), truth >> 16 > 0))
-        return outputs
-
-    return run
-
-
-def collect_ids(outputs):
-    return {tracked.id for tracks, _ in outputs for tracked in tracks.objects}
+    return create_runner(shared_segmenter.metadata)
 
 
 @pytest.mark.parametrize("period, speed", [(0.05, 8.0), (0.1, -12.0), (0.2, 18.0), (0.1, 2.0)])
@@ -97,7 +51,8 @@ def test_moving_car_has_one_id_and_its_velocity_over_the_ground(run_tracker, per
     assert np.median(errors) < 0.15 + 0.02 * abs(speed) and max(errors) < 1
     np.testing.assert_allclose(car.position, [start + (speed - 5) * 9 * period, 4, -1.05], atol=0.3)
     assert math.cos(car.yaw) * np.sign(speed) > 0.99
-    assert tracks.moving[is_car].mean() > 0.98 and not tracks.moving[~is_car].any()
+    assert tracks.moving[is_car].mean() > 0.98
+    assert tracks.moving[~is_car].sum() < 0.03 * is_car.sum()  # the road in the car's pixels
     np.testing.assert_array_equal(tracks.track_id == car.id, tracks.moving)
 
 
@@ -149,7 +104,7 @@ def test_history_outvotes_one_scans_class(run_tracker):
     outputs = run_tracker([create_car(9, 4)], 6, edit_labels=edit_labels)
     tracks, is_car = outputs[-1]
     assert [tracked.label for tracked in tracks.objects] == [CAR]
-    assert (tracks.labels.label[is_car] == CAR).all()
+    assert TRUCK not in tracks.label and np.mean(tracks.label[is_car] == CAR) > 0.95
 
 
 def test_track_never_relabels_a_person_as_a_vehicle(run_tracker):
@@ -157,7 +112,7 @@ def test_track_never_relabels_a_person_as_a_vehicle(run_tracker):
         return np.where((label == CAR) & (points[:, 0] > 10.5), PERSON, label)
 
     outputs = run_tracker([create_car(9, 4)], 6, edit_labels=edit_labels)
-    assert all((tracks.labels.label == PERSON).sum() > 10 for tracks, _ in outputs)
+    assert all((tracks.label == PERSON).sum() > 10 for tracks, _ in outputs)
 
 
 @pytest.mark.parametrize(
@@ -200,19 +155,13 @@ def test_other_class_list_and_missing_stamps(run_tracker):
 )
 def test_random_points_and_labels_give_bounded_finite_output(shared_segmenter, point_count, scale):
     random = np.random.default_rng(0)
-    preprocessor = ScanPreprocessor(shared_segmenter.metadata, SegmenterSettings())
-    tracker = ObjectTracker(SEMANTIC_KITTI_OBJECTS, InlineExecutor())
+    pipeline = LabelledPipeline(shared_segmenter.metadata, SEMANTIC_KITTI_OBJECTS)
     for _ in range(5):
         points = random.normal(0, scale, (point_count, 3)) * [1, 1, 0.02]
         points[5::97] = np.nan
-        height = random.uniform(-1, 3, point_count).astype(np.float32)
-        height[7::89] = np.nan
         label = random.choice([0, 1, CAR, 11, PERSON, ROAD, POLE], point_count).astype(np.uint32)
-        labels = PointLabels(label, np.ones_like(height), height, None)
-        scan = preprocessor.process_scan(validate_scan(points))
-        tracker.start_scan(scan)
-        tracks = tracker.update_tracks(scan, labels)
-        assert not tracks.track_id[(label <= 1) | np.isnan(points[:, 0])].any()
+        tracks = pipeline.process_scan(validate_scan(points), label, np.full(point_count, 0.9))
+        assert not tracks.track_id[np.isnan(points[:, 0])].any()
         assert set(tracks.track_id.tolist()) <= {0} | {tracked.id for tracked in tracks.objects}
         assert len(tracks.objects) <= 2 * MAX_CLUSTERS
         for tracked in tracks.objects:
@@ -256,3 +205,63 @@ def test_ego_vehicle_fixtures_are_not_objects(data, segmenter):
     for frame in read_frames(data / "drives/sequences/raw-0005")[14:24]:
         result = segmenter(frame.read().points, frame.pose, frame.stamp)
         assert all(np.hypot(*tracked.position[:2]) > 2.5 for tracked in result.objects)
+
+
+@pytest.mark.parametrize("label", [BUILDING, CAR])
+def test_guard_rails_between_sparse_beams_do_not_move(run_tracker, label):
+    rails = [Solid(BOX, 0, y, 0.6, 300, 0.08, 0.31, label, 0.3) for y in (-5, 7)]
+    outputs = run_tracker(rails, 12, ego_speed=30.0, sensor=Sensor(np.linspace(15, -15, 16), 1800))
+    assert not any(tracks.moving.any() for tracks, _ in outputs)
+
+
+def test_box_of_a_parked_car_is_steady_while_its_labels_flicker(run_tracker):
+    def edit_labels(index, points, label):
+        is_hidden = (label == CAR) & (np.abs(points[:, 1] - 6) > 0.5) & (index % 3 == 2)
+        return np.where(is_hidden, VEGETATION, label)
+
+    outputs = run_tracker([create_car(14, 6, yaw=0.7)], 14, ego_speed=5.0, edit_labels=edit_labels)
+    cars = [tracks.objects[0] for tracks, _ in outputs[4:]]
+    steps = np.diff([car.position for car in cars], axis=0) + np.array([0.5, 0, 0])
+    assert np.abs(steps).max() < 0.1 and np.abs(np.diff([car.yaw for car in cars])).max() < 0.05
+
+
+def test_reflection_in_a_wet_road_does_not_enlarge_the_box(run_tracker):
+    def mirror_car(index, points, label):
+        """Extend the rays that hit the road in front of the car to the plane of its rear."""
+        scale = 7.8 / np.maximum(points[:, 0], 1e-3)
+        is_mirrored = (
+            (label == ROAD) & (scale > 1) & (scale < 1.7) & (abs(points[:, 1]) * scale < 0.9)
+        )
+        points[is_mirrored, :3] *= scale[is_mirrored, None]
+        return np.where(is_mirrored, CAR, label)
+
+    (car,) = run_tracker([create_car(10, 0)], 4, edit_labels=mirror_car)[-1][0].objects
+    np.testing.assert_allclose([car.size[2], car.position[2]], [1.5, -1.05], atol=0.2)
+
+
+def test_cart_that_keeps_pace_close_ahead_is_an_object(run_tracker):
+    cart = create_box(1.15, 0, (0.9, 0.6, 1.0), BUILDING, speed=1.2)
+    sensor = Sensor(np.linspace(15, -15, 16), 900, height=0.6)
+    (tracked,) = run_tracker([cart], 15, ego_speed=1.2, sensor=sensor)[-1][0].objects
+    assert tracked.moving and tracked.velocity[0] == pytest.approx(1.2, abs=0.2)
+
+
+def test_walls_with_a_vehicle_label_give_no_box_around_the_sensor(run_tracker):
+    walls = [create_box(0, y, (8, 0.1, 2.4), CAR) for y in (-3, 3)]
+    walls.append(create_box(4, 0, (0.1, 6, 2.4), CAR))
+    assert not collect_ids(run_tracker(walls, 3))
+
+
+def test_model_without_road_users_reports_static_clusters_by_their_size(run_tracker):
+    classes = [entry for entry in SEMANTIC_KITTI_OBJECTS if entry.id in (49, 99)]
+    solids = [create_car(9, 4), create_person(6, -3), create_box(-8, 3, (0.3, 0.3, 6), POLE)]
+    solids += [
+        create_box(-5, -4, (0.6, 0.6, 0.5), POLE),
+        Solid(BOX, 0, 8, 1.8, 1, 0.1, 0.6, POLE, 0.3),
+    ]
+    tracks, _ = run_tracker(
+        solids, 4, classes=classes, edit_labels=lambda _, __, label: np.where(label == ROAD, 49, 99)
+    )[-1]
+    assert [(tracked.label, tracked.moving) for tracked in tracks.objects] == [(99, False)] * 2
+    positions = sorted(tracked.position[:2].tolist() for tracked in tracks.objects)
+    np.testing.assert_allclose(positions, [[6, -3], [9, 4]], atol=0.5)

@@ -50,7 +50,8 @@ class FreeSpace(NamedTuple):
         """Return the pixel of each of `surfaces`, and how far the free space extends behind it.
 
         `surfaces` (N, 4) are points in another scan's ray frame, each with the vertical extent of
-        its surface. One that may have fitted between this scan's beams has a clearance of 0.
+        its surface. One that may have fitted between this scan's beams has a clearance of 0, and
+        one outside this scan's view has NaN.
         """
         matrix = self.rays_from_local @ local_from_rays
         moved, ranges, pixels = self.grid.project_points(surfaces, matrix)
@@ -91,7 +92,7 @@ def _subtract_ranges(
     width = len(free_range) // len(gaps)
     for i in range(len(ranges)):
         distance = ranges[i]
-        ranges[i] = free_range[pixels[i]] - distance
+        ranges[i] = free_range[pixels[i]] - distance if free_range[pixels[i]] > 0 else np.nan
         if ranges[i] > 0 and gaps[pixels[i] // width] * distance > surfaces[i, 3] + _GAP_TOLERANCE:
             x, y, z = surfaces[i, 0], surfaces[i, 1], surfaces[i, 2]
             if abs(moved[i, 2] - z * distance / np.sqrt(x * x + y * y + z * z)) > _MAX_BEAM_SHIFT:

@@ -9,7 +9,7 @@ from lidarseg_ros.model.class_table import VEHICLE
 from lidarseg_ros.objects.boxes import get_box_distance
 from lidarseg_ros.runtime.jit import kernel
 
-_MIN_GATE, _MAX_GATE = 0.5, 8.0  # metres outside the predicted box
+_MIN_GATE, _MAX_GATE = 0.5, 8.0  # metres from the predicted box or centroid
 _GATE_SIGMAS = 2.5
 _SIZE_COST, _CATEGORY_COST, _GATE_COST, _TENTATIVE_COST = 0.3, 0.5, 0.3, 0.3
 _MAX_COST = 3.0
@@ -37,9 +37,10 @@ def _compute_costs(
         gate = min(_MIN_GATE + _GATE_SIGMAS * sigma, _MAX_GATE)
         for row in range(len(groups)):
             group, group_kind = groups[row], classes[groups[row].class_index].kind
-            if get_box_distance(group.centroid, track.centre, track.axis, track.size) > gate:
-                continue
             distance = abs(group.centroid - track.centroid - track.displacement)
+            outside = get_box_distance(group.centroid, track.centre, track.axis, track.size)
+            if min(distance, outside) > gate:
+                continue
             is_incompatible = min(kind, group_kind) == VEHICLE and kind != group_kind
             if is_incompatible and distance > 2 * _MIN_GATE:
                 continue

@@ -16,6 +16,7 @@ MAX_CLUSTERS = 256  # those with the most points are kept; bounds the cost of pa
 _MIN_CLUSTER_POINTS = 2
 _CELL_SIZE = 0.15  # metres
 _LINK_DISTANCE = 0.5  # metres between cells of one cluster
+_LINK_COLUMNS = 1.5  # the same for adjacent pixels, in widths of a pixel, which grow with the range
 _PEAK_RADIUS = 0.4  # metres; a person is the maximum of the density within it
 _DENSITY_RADIUS = 0.3  # metres
 _WINDOW_RADIUS = 3  # cells
@@ -56,8 +57,10 @@ class GridClusterer:
             points, point_cells, indices, candidates.is_free, candidates.purity, scan.pixel_classes,
             scan.pixel_heights, table.rows, cells,
         )  # fmt: skip
-        roots = np.arange(cell_count)
-        _link_cells(self._grid, cells, keys, np.zeros(cell_count, f32), roots)
+        roots, density = np.arange(cell_count), np.zeros(cell_count, f32)
+        _link_cells(self._grid, cells, keys, density, roots)
+        angle = _LINK_COLUMNS * 2 * np.pi / scan.image.grid.width
+        _link_pixels(points, point_cells, angle, density, roots)
         self._grid[keys] = 0
 
         point_counts = np.bincount(roots, cells[:, POINT_COUNT], cell_count)
@@ -127,7 +130,7 @@ def _accumulate_cells(
 def _link_cells(
     grid: np.ndarray, cells: np.ndarray, keys: np.ndarray, density: np.ndarray, parents: np.ndarray
 ) -> None:
-    """Change `parents` from each cell's own index to its root. `density` must be 0.
+    """Link the cells in `parents`, which starts with each one's own index. `density` must be 0.
 
     People and cycles are linked by quick shift, which separates those that touch; the rest by
     distance alone.
@@ -161,5 +164,22 @@ def _link_cells(
                         parents[i], nearest = j, squared
                 elif squared < _LINK_DISTANCE**2:
                     root = join_nodes(parents, root, np.int64(j))
-    for i in range(count):
+
+
+@kernel
+def _link_pixels(
+    points: np.ndarray,
+    point_cells: np.ndarray,
+    angle: float,
+    density: np.ndarray,
+    parents: np.ndarray,
+) -> None:
+    """Link consecutive `points` within `angle` times their range, and set `parents` to the roots."""
+    for i in range(1, len(points)):
+        first, second, x, y = point_cells[i - 1], point_cells[i], points[i, 0], points[i, 1]
+        dx, dy = x - points[i - 1, 0], y - points[i - 1, 1]
+        is_near = dx * dx + dy * dy < angle * angle * (x * x + y * y)
+        if is_near and density[first] == 0 and density[second] == 0:
+            join_nodes(parents, find_root(parents, first), second)
+    for i in range(len(parents)):
         parents[i] = find_root(parents, i)

@@ -138,7 +138,9 @@ def _merge_fragments(
             if owner.owner != j or distance > margin:
                 continue
             if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != owner.track:
-                continue
+                centre = tracks[group.track].centre  # two objects cannot overlap this far
+                if get_box_distance(centre, owner.centre, owner.box_axis, owner.size) > 0:
+                    continue
             if is_upright and (kind == PEDESTRIAN or (kind == VEHICLE and distance > -0.2)):
                 continue
             lower, upper = measure_bounds(own_cells, owner.box_axis)

@@ -17,6 +17,7 @@ _EVIDENCE_PRIOR_COUNT = 2.5  # points; keeps a few stray ones from being a large
 # The confidence from which a track is reported: at its first detection, and later.
 _INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.7, 0.4
 _STOP_CONFIDENCE = 0.25
+_PERSON_CONFIDENCE_SCALE = 0.75  # of those; the network is less sure of true people than of cars
 _HALF_CONFIDENCE_COUNT = 2  # points
 # Metres. A score rises linearly from 0 to 1 between the two values of each pair.
 _SPAN_RAMP, _TOP_RAMP = (-0.3, 0.7), (0.0, 0.9)  # the points' vertical extent, and their top
@@ -99,6 +100,8 @@ def update_states(
         threshold = _STOP_CONFIDENCE if track.is_reported else _START_CONFIDENCE
         if track.hit_count == 1 and not is_first_scan:
             threshold = _INSTANT_CONFIDENCE
+        if classes[track.class_index].is_person:
+            threshold *= _PERSON_CONFIDENCE_SCALE
         has_class = is_geometric or classes[track.class_index].kind > OTHER
         is_road_user = has_class and track.confidence > threshold
 

@@ -74,13 +74,14 @@ class ScanHistory:
         return pixels[(clearances > 0) & (clearances < max_distance)]
 
     def measure_vacated_fractions(self, free_space: FreeSpace) -> dict[int, float]:
-        """Return, by track key, the fraction of its earlier points that are in `free_space`."""
+        """Return, by track key, the fraction of its earlier points in view that are now free."""
         if not self._scans:
             return {}
         past = self._scans[self._find_scan(_VACATED_AGE)]
-        is_free = free_space.measure_clearances(past.points, past.free_space.local_from_rays)[1] > 0
-        free_counts = np.bincount(past.point_detections, is_free)
-        fractions = free_counts / (np.bincount(past.point_detections) + _PRIOR_COUNT)
+        _, clearances = free_space.measure_clearances(past.points, past.free_space.local_from_rays)
+        free_counts = np.bincount(past.point_detections, clearances > 0)
+        counts = np.bincount(past.point_detections, ~np.isnan(clearances))
+        fractions = free_counts / (counts + _PRIOR_COUNT)
         return dict(zip(past.keys.tolist(), fractions.tolist(), strict=False))
 
     def _find_scan(self, age: float) -> int:

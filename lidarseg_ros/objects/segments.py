@@ -15,6 +15,7 @@ from lidarseg_ros.scan_data import ScanData
 MAX_DISTANCE, MAX_HEIGHT = 75.0, 4.5  # metres from the sensor, and above the ground
 _MIN_HEIGHT = 0.2  # metres; lower points need a road user's label
 _MIN_ROAD_USER_HEIGHT = -0.3  # metres; lower points are reflections in a wet road
+_MAX_CLEARANCE = 0.45  # metres; a road user's surface reaches down to it, whether seen or not
 _MAX_RANGE_STEP, _RANGE_STEP_SLOPE = 0.25, 0.015  # within a segment; metres, metres per metre
 _MAX_ROW_GAP = 8  # sensors with few beams leave rows empty
 _MIN_FREE_PIXELS, _MIN_FREE_FRACTION = 6, 0.3  # of a segment that is selected for its motion
@@ -134,7 +135,8 @@ def _segment_image(
                     top, nodes[_UPPER, count] = max(top, tops[upper]), upper_pixel
                     if parents[upper] != root:
                         root = join_nodes(parents, root, upper)
-            nodes[_PIXEL, count], tops[count], spans[pixel] = pixel, top, top - heights[pixel]
+            nodes[_PIXEL, count], tops[count] = pixel, top
+            spans[pixel] = top - min(heights[pixel], _MAX_CLEARANCE if own.kind > OTHER else top)
             nodes[_IS_ROAD_USER, count] = (
                 own.kind == VEHICLE
                 or (own.kind > OTHER and top < _MAX_PERSON_HEIGHT)

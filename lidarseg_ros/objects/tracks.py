@@ -28,6 +28,7 @@ _HEADING_WEIGHT = 4.0  # of the velocity, relative to the fitted axis
 _MAX_SEARCH_CONFIDENCE, _MAX_SEARCH_BOXES, _SEARCH_MARGIN = 0.7, 8, 0.3
 _MIN_VEHICLE_DIAGONAL, _MOTION_VOTE = 2.5, 0.2  # metres, and a probability
 _MAX_ANCHORED_SPEED, _MAX_ANCHORED_SIGMAS = 1.5, 2.0  # m/s, plus deviations of the velocity
+_MIN_UNANCHORED_EVIDENCE = 0.02  # a velocity without it comes from a changing view
 _EXTENT_TIME, _VOTE_TIME, _SHAPE_TIME = (
     3.0,
     2.0,
@@ -219,6 +220,7 @@ def _update_boxes(
             math.sqrt(max(track.velocity_variance[0], track.velocity_variance[1])),
         )
         is_standing = speed < _MAX_ANCHORED_SPEED + _MAX_ANCHORED_SIGMAS * sigma
+        is_standing |= track.hit_count > 1 and track.motion_evidence < _MIN_UNANCHORED_EVIDENCE
         track.is_anchored = is_standing and not track.moving and prior.kind != PEDESTRIAN
         track.shape_weight *= math.exp(-track.unseen_time / _SHAPE_TIME) * track.is_anchored
         track.shape_weight += group.weight
