@@ -174,11 +174,12 @@ def _link_pixels(
     density: np.ndarray,
     parents: np.ndarray,
 ) -> None:
-    """Link consecutive `points` within `angle` times their range, and set `parents` to the roots."""
+    """Link consecutive `points` within `angle` times their range; set `parents` to the roots."""
     for i in range(1, len(points)):
         first, second, x, y = point_cells[i - 1], point_cells[i], points[i, 0], points[i, 1]
         dx, dy = x - points[i - 1, 0], y - points[i - 1, 1]
-        is_near = dx * dx + dy * dy < angle * angle * (x * x + y * y)
+        limit = angle * angle * (x * x + y * y)  # below `_LINK_DISTANCE`, the cells are linked
+        is_near = limit > _LINK_DISTANCE**2 and dx * dx + dy * dy < limit
         if is_near and density[first] == 0 and density[second] == 0:
             join_nodes(parents, find_root(parents, first), second)
     for i in range(len(parents)):

@@ -11,6 +11,7 @@ from lidarseg_ros.objects.segments import Candidates, gather_surfaces
 _FREE_SPACE_AGES = 0.3, 0.8  # seconds; the earlier scans whose free space is tested
 _VACATED_AGE = 0.4  # seconds; the earlier scan whose tracked points are tested
 _MAX_RECEDING_SPEED = 20.0  # m/s
+_MAX_MAGNIFICATION = 2.0
 _MAX_LENGTH = 32  # scans; spans those ages up to 40 Hz
 _SAMPLE_SIZE = 3000  # tracked points that a scan keeps, at most
 _PRIOR_COUNT = 2  # sampled points; keeps a few stray ones from being a large fraction
@@ -60,18 +61,22 @@ class ScanHistory:
         indices = {self._find_scan(age) for age in _FREE_SPACE_AGES if self._scans}
         return [self._scans[index].free_space for index in indices]
 
-    def find_receded_pixels(self, free_space: FreeSpace) -> np.ndarray:
-        """Return the pixels of `free_space` whose surface may have moved away from the sensor.
+    def count_receded_pixels(self, free_space: FreeSpace) -> np.ndarray:
+        """Return (P,) uint8: how many pixels each shows to have moved away from the sensor.
 
         Such an object hid its present position from earlier scans, so it is in no free space.
+        Only every second earlier pixel is tested, and it is magnified by being nearer.
         """
-        if not self._scans:
-            return np.zeros(0, np.int32)
-        past = self._scans[self._find_scan(_FREE_SPACE_AGES[0])]
-        max_distance = _MAX_RECEDING_SPEED * (self._time - past.time)
-        pose = past.free_space.local_from_rays
-        pixels, clearances = free_space.measure_clearances(past.elevated_points, pose)
-        return pixels[(clearances > 0) & (clearances < max_distance)]
+        counts = np.zeros(len(free_space.free_range), np.uint8)
+        if self._scans:
+            past = self._scans[self._find_scan(_FREE_SPACE_AGES[0])]
+            pose, age = past.free_space.local_from_rays, self._time - past.time
+            pixels, clearances = free_space.measure_clearances(past.elevated_points, pose)
+            indices = np.flatnonzero((clearances > 0) & (clearances < _MAX_RECEDING_SPEED * age))
+            ranges = free_space.free_range.take(pixels[indices])
+            scales = np.minimum(ranges / (ranges - clearances[indices]), _MAX_MAGNIFICATION)
+            counts[pixels[indices]] = np.rint(2 * scales * scales)
+        return counts
 
     def measure_vacated_fractions(self, free_space: FreeSpace) -> dict[int, float]:
         """Return, by track key, the fraction of its earlier points in view that are now free."""

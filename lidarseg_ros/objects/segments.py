@@ -45,13 +45,13 @@ def select_candidates(
     scan: ScanData,
     table: ClassTable,
     past: Sequence[FreeSpace],
-    receded_pixels: np.ndarray,
+    receded_counts: np.ndarray,
     moving_boxes: np.ndarray,
 ) -> Candidates:
     """Select road users' pixels, and all pixels of segments that move or are mostly road users.
 
-    A segment moves if enough of it is in the `past` free space, among `receded_pixels`, or in one
-    of `moving_boxes` (B, 3, 4), which map the ray frame to a cube from -1 to 1.
+    A segment moves if enough of it is in the `past` free space, in `receded_counts` (P,), or in
+    one of `moving_boxes` (B, 3, 4), which map the ray frame to a cube from -1 to 1.
     """
     image, size = scan.image, len(scan.image.range)
     per_pixel = image.range, scan.pixel_classes, scan.pixel_heights, table.rows
@@ -63,16 +63,17 @@ def select_candidates(
     is_free = np.zeros(len(points), bool)
     for free_space in past:
         is_free |= free_space.measure_clearances(points, scan.motion.local_from_rays)[1] > 0
-    is_suspect = np.zeros(size, bool)
-    is_suspect[receded_pixels] = True
-    _mark_boxes(points, nodes[_PIXEL], moving_boxes, is_suspect)
+    suspects, hits = receded_counts.copy(), np.flatnonzero(receded_counts > 0)
+    hits = hits[image.range.take(hits) == 0]  # between two beams; they count for the lower one
+    suspects[hits + image.beam_steps[hits // image.grid.width, 1]] = receded_counts[hits]
+    _mark_boxes(points, nodes[_PIXEL], moving_boxes, suspects)
     is_pixel_free, purity, pixels = (
         np.zeros(size, bool),
         np.zeros(size, f32),
         np.empty(size + 1, np.int64),
     )
     count = _select_pixels(
-        nodes, is_free, is_suspect, *per_pixel, np.zeros((count, 3), np.int32), is_pixel_free,
+        nodes, is_free, suspects, *per_pixel, np.zeros((count, 3), np.int32), is_pixel_free,
         purity, pixels,
     )  # fmt: skip
     return Candidates(pixels[:count], is_pixel_free, purity, spans, points)
@@ -80,9 +81,9 @@ def select_candidates(
 
 @kernel
 def _mark_boxes(
-    points: np.ndarray, pixels: np.ndarray, boxes: np.ndarray, is_inside: np.ndarray
+    points: np.ndarray, pixels: np.ndarray, boxes: np.ndarray, counts: np.ndarray
 ) -> None:
-    """Set `is_inside` at `pixels[2 * i]` if `points[i]` is in one of `boxes`."""
+    """Set `counts` at `pixels[2 * i]` to 2 if `points[i]` is in one of `boxes`."""
     for box in boxes:
         for i in range(len(points)):
             x, y, z, row = points[i, 0], points[i, 1], points[i, 2], 0
@@ -92,7 +93,7 @@ def _mark_boxes(
             ):
                 row += 1
             if row == 3:
-                is_inside[pixels[2 * i]] = True
+                counts[pixels[2 * i]] = 2
 
 
 @kernel
@@ -154,7 +155,7 @@ def _segment_image(
 def _select_pixels(
     nodes: np.ndarray,
     is_free: np.ndarray,
-    is_suspect: np.ndarray,
+    suspects: np.ndarray,
     ranges: np.ndarray,
     classes: np.ndarray,
     heights: np.ndarray,
@@ -164,7 +165,7 @@ def _select_pixels(
     purity: np.ndarray,
     pixels: np.ndarray,
 ) -> int:
-    """Fill the last three arrays, and return the count of `pixels`. `is_suspect` is overwritten.
+    """Fill the last three arrays, and return the count of `pixels`. `suspects` is overwritten.
 
     `counts` (nodes, 3) is scratch space, filled with 0.
     """
@@ -172,9 +173,8 @@ def _select_pixels(
         root = nodes[_PARENT, i] = np.uint32(nodes[_PARENT, np.uint32(nodes[_PARENT, i])])
         counts[root, 0] += 1
         counts[root, 1] += nodes[_IS_ROAD_USER, i]
-        # Only every second pixel was tested, so each hit stands for two.
-        counts[root, 2] += 1 if is_free[i >> 1] else 2 * is_suspect[np.uint32(nodes[_PIXEL, i])]
-    is_selected, count = is_suspect, 0
+        counts[root, 2] += 1 if is_free[i >> 1] else suspects[np.uint32(nodes[_PIXEL, i])]
+    is_selected, count = suspects, 0
     for i in range(len(counts)):
         pixel, root = np.uint32(nodes[_PIXEL, i]), np.uint32(nodes[_PARENT, i])
         total, road_user_count, free_count = f32(counts[root, 0]), counts[root, 1], counts[root, 2]
@@ -183,7 +183,7 @@ def _select_pixels(
         is_selected[pixel] = has_moved or purity[pixel] > _MIN_ROAD_USER_FRACTION
     for i in range(len(ranges)):
         own, height = table[classes[i]], heights[i]
-        is_segment = is_selected[i] & (own.category == SOLID) & (height > _MIN_HEIGHT)
+        is_segment = (is_selected[i] > 0) & (own.category == SOLID) & (height > _MIN_HEIGHT)
         is_road_user = (own.kind > OTHER) & (height > _MIN_ROAD_USER_HEIGHT)
         pixels[np.uint64(count)] = i
         count += (is_segment | is_road_user) & (ranges[i] < MAX_DISTANCE) & (height < MAX_HEIGHT)

@@ -36,7 +36,7 @@ class _MotionFeatures(NamedTuple):
     """What the tracker derives from a scan's geometry, without its classes."""
 
     vacated_fractions: dict[int, float]
-    receded_pixels: np.ndarray
+    receded_counts: np.ndarray
     moving_boxes: np.ndarray
 
 
@@ -60,7 +60,7 @@ class ObjectTracker:
         """Assign `pixel_tracks` and `tracks`. It follows `start_scan` with the same `scan`."""
         table, history, features = self._table, self._history, self._features.result()
         candidates = select_candidates(
-            scan, table, history.get_free_spaces(), features.receded_pixels, features.moving_boxes
+            scan, table, history.get_free_spaces(), features.receded_counts, features.moving_boxes
         )
         detections = detect_objects(
             self._clusterer.cluster_pixels(scan, candidates), table, self._tracks
@@ -98,7 +98,7 @@ class ObjectTracker:
         self._predict_tracks(scan)
         return _MotionFeatures(
             self._history.measure_vacated_fractions(scan.free_space),
-            self._history.find_receded_pixels(scan.free_space),
+            self._history.count_receded_pixels(scan.free_space),
             compute_moving_boxes(self._tracks, scan.level_from_rays),
         )
 

@@ -13,16 +13,27 @@ from lidarseg_ros.odometry.surfaces import SurfaceSamples
 from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.scan_data import ScanData
 
-# Lengths are in units of `SurfaceSamples.voxel_size`, which is about 0.5 m in a street.
-_KERNEL_SCALES = (1.0, 0.4, 0.2, 0.12)  # of the Geman-McClure kernel, coarse to fine
-_MAX_ITERATIONS, _COARSE_SAMPLE_COUNT = 4, 500  # at each scale; at all but the last
-_INLIER_DISTANCE = 0.16
-_LEVER_ARM = 20.0  # makes rotations comparable with translations
-_MIN_INFORMATION = 0.004  # of the total weight; a direction with less is not updated
-_UNOBSERVED_STEP = 3.0  # metres; the deviation of one step along such a direction
-_MIN_VOTES, _MIN_VOTE_FRACTION = 3, 0.01  # a count, plus a fraction of the samples
-_MIN_VOTE_RATIO = 2.0
-_SECTOR_COUNT, _MIN_SECTORS = 24, 4
+
+class RegistrationParameters(NamedTuple):
+    """Lengths are in units of `SurfaceSamples.voxel_size`, which is about 0.5 m in a street."""
+
+    kernel_scales: tuple[float, ...] = (1.0, 0.4, 0.2, 0.12)  # Geman-McClure, coarse to fine
+    max_iterations: int = 4  # at each scale
+    coarse_sample_count: int = 500  # at all scales but the last
+    inlier_distance: float = 0.16
+    lever_arm: float = 20.0  # makes rotations comparable with translations
+    min_information: float = 0.004  # of the total weight; a direction with less is not updated
+    unobserved_step: float = 3.0  # metres; the deviation of one step along such a direction
+    # A pose is refuted by this count plus this fraction of the samples, plus this multiple of the
+    # votes for it, from `min_sectors` of `sector_count` directions.
+    min_votes: int = 3
+    min_vote_fraction: float = 0.01
+    min_vote_ratio: float = 2.0
+    sector_count: int = 24
+    min_sectors: int = 4
+
+
+REGISTRATION = RegistrationParameters()
 
 
 class Registration(NamedTuple):
@@ -40,30 +51,33 @@ class Registration(NamedTuple):
 
 def evaluate_pose(samples: SurfaceSamples, target: ScanData, pose: np.ndarray) -> Registration:
     residuals, _ = _linearise(samples, target, pose, 1.0)
-    return Registration(pose, np.abs(residuals) < _INLIER_DISTANCE * samples.voxel_size)
+    return Registration(pose, np.abs(residuals) < REGISTRATION.inlier_distance * samples.voxel_size)
 
 
 def refine_pose(samples: SurfaceSamples, target: ScanData, pose: np.ndarray) -> Registration:
     """Run ICP from the 4x4 `pose`. What the scene does not constrain keeps its initial value."""
-    subset, lever_arm = samples.select_subset(_COARSE_SAMPLE_COUNT), _LEVER_ARM * samples.voxel_size
+    subset, lever_arm = (
+        samples.select_subset(REGISTRATION.coarse_sample_count),
+        REGISTRATION.lever_arm * samples.voxel_size,
+    )
     units = np.array([1 / lever_arm] * 3 + [1.0] * 3)
     projector = np.eye(6)  # onto the directions that may be updated
     projector[3:, 3:] -= samples.unconstrained.T @ samples.unconstrained
-    for scale in _KERNEL_SCALES:
-        is_final, scale = scale == _KERNEL_SCALES[-1], scale * samples.voxel_size
-        for _ in range(_MAX_ITERATIONS):
+    for scale in REGISTRATION.kernel_scales:
+        is_final, scale = scale == REGISTRATION.kernel_scales[-1], scale * samples.voxel_size
+        for _ in range(REGISTRATION.max_iterations):
             residuals, system = _linearise(samples if is_final else subset, target, pose, scale)
             total_weight, hessian = system[3, 3] + system[4, 4] + system[5, 5], system[:6]
             if len(samples.unconstrained):
                 hessian = projector @ (hessian + np.tril(hessian, -1).T) @ projector
             values, vectors, _ = dsyev(hessian, lower=True)  # a third of `np.linalg.eigh`'s time
-            values[values <= 1 + _MIN_INFORMATION * total_weight] = np.inf
+            values[values <= 1 + REGISTRATION.min_information * total_weight] = np.inf
             update = -units * vectors.dot(system[6].dot(vectors) / values)
             pose = pose @ integrate_twist(update)
             if measure_twist(update, lever_arm) < (0.05 if is_final else 0.1) * scale:
                 break
-    directions = _UNOBSERVED_STEP * units[:, None] * vectors[:, np.isinf(values)]
-    inliers = np.abs(residuals) < _INLIER_DISTANCE * samples.voxel_size
+    directions = REGISTRATION.unobserved_step * units[:, None] * vectors[:, np.isinf(values)]
+    inliers = np.abs(residuals) < REGISTRATION.inlier_distance * samples.voxel_size
     return Registration(pose, inliers, directions @ directions.T)
 
 
@@ -89,10 +103,13 @@ def is_refuted(
 ) -> bool:
     """Whether `challenger` wins a clear majority, from more directions than one vehicle covers."""
     in_favour, against = count_votes(samples, challenger, incumbent, tolerance)
-    min_votes = _MIN_VOTES + _MIN_VOTE_FRACTION * len(samples.points)
-    if len(in_favour) < min_votes + _MIN_VOTE_RATIO * len(against):
+    min_votes = REGISTRATION.min_votes + REGISTRATION.min_vote_fraction * len(samples.points)
+    if len(in_favour) < min_votes + REGISTRATION.min_vote_ratio * len(against):
         return False
-    return len(np.unique(np.floor(in_favour * _SECTOR_COUNT / (2 * np.pi)))) >= _MIN_SECTORS
+    return (
+        len(np.unique(np.floor(in_favour * REGISTRATION.sector_count / (2 * np.pi))))
+        >= REGISTRATION.min_sectors
+    )
 
 
 def _linearise(
@@ -140,7 +157,7 @@ def _build_normal_equations(
     residuals: np.ndarray,
     system: np.ndarray,
 ) -> None:
-    unit = 1 / (_LEVER_ARM * voxel_size)
+    unit = 1 / (REGISTRATION.lever_arm * voxel_size)
     for i in range(len(points)):
         match, squared = search_window(
             search_points,
