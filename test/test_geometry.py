@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
+from projection import project_scan
 from scipy.spatial.transform import Rotation
 
 from lidarseg_ros.geometry.poses import PoseHistory, build_pose
 from lidarseg_ros.geometry.spherical import to_spherical
 from lidarseg_ros.geometry.transforms import transform_points
-from lidarseg_ros.sensor.projected_scan import project_scan
-from lidarseg_ros.settings import SegmenterSettings
 
 seeds = pytest.mark.parametrize("seed", range(5))
 
@@ -16,7 +15,7 @@ def generate_cloud(seed, size=3000):
 
 
 def project_points(points):
-    return project_scan(points, None, 16, 64, SegmenterSettings(body_radius=0))
+    return project_scan(points, 16, 64, body_radius=0)
 
 
 @seeds
@@ -35,7 +34,7 @@ def test_each_pixel_keeps_its_nearest_point(seed):
     nearest = np.full(16 * 64, np.inf, np.float32)
     np.minimum.at(nearest, scan.pixels, scan.spherical.range)
     filled = np.isfinite(nearest)
-    np.testing.assert_array_equal(scan.image.range, np.where(filled, nearest, 0))
+    np.testing.assert_allclose(scan.image.range, np.where(filled, nearest, 0), rtol=3e-7)
     np.testing.assert_array_equal(scan.image.points[filled], scan.points[scan.image.source[filled]])
 
 

@@ -4,7 +4,8 @@
 every 16th of its float32 labels for frames 0 to 4 of sequence 08, by `temporal` mode. Its shipped
 model files are read from the git history. The modes with a Bayes filter are not compared, since
 the filter is not part of a model. A few labels may differ: the scans' ranges are quantised, so
-rounding of 1e-7 m in the ray frame decides which of two equally near points fills a pixel.
+rounding of 1e-7 m in the ray frame decides which of two equally near points fills a pixel. That
+release also fitted the ground plane to all points, not to the range image, which changes 0.2%.
 """
 
 import shutil
@@ -36,16 +37,18 @@ def released_models(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "temporal", "min_agreement"),
     [
-        *(("compact.onnx", mode, 0.999) for mode in ("none", "convlstm")),
-        ("compact.safetensors", "convlstm", 0.999),
+        *(("compact.onnx", mode, 0.997) for mode in ("none", "convlstm")),
+        ("compact.safetensors", "convlstm", 0.997),
         ("compact-int8.onnx", "convlstm", 0.96),
     ],
 )
 def test_released_model_gives_recorded_labels(
-    released_models, data, relabelled, name, temporal, min_agreement
+    released_models, data, relabelled, monkeypatch, name, temporal, min_agreement
 ):
     if name.endswith(".safetensors"):
         pytest.importorskip("torch")
+    # That release assigned the rows anew in each scan, not only when the vertical view grew.
+    monkeypatch.setattr("lidarseg_ros.sensor.calibrator._MAX_VIEW_GROWTH", (-np.inf, -np.inf))
     segmenter = Segmenter(released_models / name, temporal, "cpu")
     frames = read_frames(data / "semantickitti/sequences/08")[:5]
     labels = np.concatenate([segmenter(f.read().points, f.pose, f.stamp).label for f in frames])

@@ -12,12 +12,14 @@ from lidarseg_ros.ground.layout import ImageLayout
 from lidarseg_ros.model.class_table import NOISE, PAVED, SOLID
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-_MAX_NOISE_DISTANCE = 30.0  # a particle beyond it returns too little light
+MAX_NOISE_DISTANCE = 30.0  # a particle beyond it returns too little light
 _WINDOW_COLUMNS = 2  # to each side; a wider window links the flakes of dense snow
 _LINK_TOLERANCE, _LINK_TOLERANCE_SLOPE = 0.04, 0.008  # in horizontal distance, and per metre of it
 _MAX_NOISE_PIXELS = 40  # connected; a small thing close to the sensor has more
 _FRINGE = 2.0  # tolerances around a solid thing within which no point is noise
 _MIN_SOLID_PIXELS, _MIN_SOLID_HEIGHT, _MIN_SOLID_WIDTH = 3, 0.25, 0.6
+_MIN_LINE_PIXELS, _LINE_TOLERANCE = 4, 0.12
+_MAX_LINE_SPACING = 0.15  # of the distance
 
 
 def find_solid_pixels(
@@ -48,7 +50,7 @@ def _mark_solid_pixels(
         pixel, distance = np.int64(pixels[i]), np.hypot(xyz[0, pixels[i]], xyz[1, pixels[i]])
         tolerance = _compute_tolerance(distance)
         is_solid[i] = (
-            distance > _MAX_NOISE_DISTANCE
+            distance > MAX_NOISE_DISTANCE
             or abs(distance - solid_distances[pixel]) < tolerance
             or _find_links(pixel, distance, _FRINGE * tolerance, solid_distances, layout, links) > 0
         )
@@ -80,6 +82,36 @@ def _find_links(
     return count
 
 
+@inner_kernel
+def _is_on_line(
+    xyz: np.ndarray, distances: np.ndarray, categories: np.ndarray, layout: ImageLayout, seed: int
+) -> bool:
+    """Return whether the returns above and below `seed` form a straight line with it.
+
+    A pipe that points at the sensor does, although its distance changes from beam to beam.
+    """
+    z, count = xyz[2], 1
+    for stride in (layout.width, -layout.width):
+        previous, last = -1, seed
+        for other in range(seed + stride, len(z) if stride > 0 else -1, stride):
+            if abs(other - last) > layout.search_rows * layout.width:
+                break
+            run, rise = distances[other] - distances[last], z[other] - z[last]
+            is_solid_or_noise = NOISE <= categories[other] <= SOLID
+            if not is_solid_or_noise or abs(run) > _MAX_LINE_SPACING * distances[last]:
+                continue  # this beam has missed it
+            if previous >= 0:
+                last_run, last_rise = distances[last] - distances[previous], z[last] - z[previous]
+                # Compare the distance with that at which this ray meets the line so far.
+                ray_slope = (z[other] - layout.sensor_height) / distances[other]
+                error = (rise * last_run - last_rise * run) / (ray_slope * last_run - last_rise)
+                if not abs(error) < _LINE_TOLERANCE or abs(run) < _LINK_TOLERANCE:
+                    break
+                count += 1 + (previous == seed)
+            previous, last = last, other
+    return count >= _MIN_LINE_PIXELS
+
+
 @kernel
 def _fill_surfaces(
     xyz: np.ndarray,
@@ -99,7 +131,7 @@ def _fill_surfaces(
         if categories[seed] != NOISE or not is_pending[seed]:
             continue
         members[0], is_pending[seed] = seed, False
-        count, index, is_surface = 1, 0, False
+        count, index, is_surface = 1, 0, _is_on_line(xyz, distances, categories, layout, seed)
         bottom, top, length = xyz[2, seed], xyz[2, seed], 0.0
         while index < count and not is_surface:
             pixel, index = members[index], index + 1
