@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-from lidarseg_ros.inference.decoding import PointLabels
 from scipy.spatial.transform import Rotation
 from tracking_scenes import (
     BUILDING,
