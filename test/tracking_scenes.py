@@ -61,7 +61,7 @@ class LabelledPipeline:
         scan.point_sites, scan.level_from_rays = NO_INDICES, compute_level_frame(scan)
         self.fusion.fuse_logits(scan)
         self.tracker.start_scan(scan)
-        estimate_ground(scan, self.table)
+        estimate_ground(scan, self.table, None)
         self.emitter.decide_pixels(scan)
         objects = self.tracker.update_tracks(scan)
         return SimpleNamespace(objects=objects, **self.emitter.decide_points(scan)._asdict())
