@@ -51,7 +51,7 @@ def test_moving_car_has_one_id_and_its_velocity_over_the_ground(run_tracker, per
     assert np.median(errors) < 0.15 + 0.02 * abs(speed) and max(errors) < 1
     np.testing.assert_allclose(car.position, [start + (speed - 5) * 9 * period, 4, -1.05], atol=0.3)
     assert math.cos(car.yaw) * np.sign(speed) > 0.99
-    assert tracks.moving[is_car].mean() > 0.98
+    assert tracks.moving[is_car & (tracks.height > 0.05)].mean() > 0.98  # lower points are ground
     assert tracks.moving[~is_car].sum() < 0.03 * is_car.sum()  # the road in the car's pixels
     np.testing.assert_array_equal(tracks.track_id == car.id, tracks.moving)
 
