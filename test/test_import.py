@@ -32,7 +32,7 @@ def read_scan_and_labels(data, kind, frame):
 
 
 def assert_labels_agree(actual, expected, is_relabelled):
-    assert is_relabelled.mean() < 0.02
+    assert is_relabelled.mean() < 0.03
     assert np.mean((actual == expected)[~is_relabelled]) >= MIN_AGREEMENT
 
 

@@ -126,7 +126,9 @@ def test_rviz_configuration_shows_the_outputs():
     shown = {
         f"/{entry['Topic']['Value']}" for entry in document["Visualization Manager"]["Displays"]
     }
-    assert shown == set(map(resolve_topic, SCAN_TOPICS.keys() - {"objects", "range_image"}))
+    assert shown == set(
+        map(resolve_topic, SCAN_TOPICS.keys() - {"objects", "tracked_objects", "range_image"})
+    )
 
 
 def test_the_topic_comes_from_the_bag(bag):

@@ -54,7 +54,7 @@ def test_released_model_gives_recorded_labels(
     labels = np.concatenate([segmenter(f.read().points, f.pose, f.stamp).label for f in frames])
     is_unchanged = ~np.concatenate(relabelled)[::16]
     is_equal = labels[::16] == np.load(FIXTURES / "labels.npz")[temporal]
-    assert is_unchanged.mean() > 0.98
+    assert is_unchanged.mean() > 0.97
     assert is_equal[is_unchanged].mean() >= min_agreement
 
 

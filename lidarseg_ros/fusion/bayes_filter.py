@@ -84,6 +84,7 @@ class BayesFilter:
 
         run_partitioned(self._executor, fuse_part, site_count)
         scan.site_classes, scan.site_probabilities = classes, probabilities
+        self._site_classes = classes  # a refiner may replace those of `scan`
 
     def integrate_scan(self, scan: ScanData) -> None:
         """Begin to add the unfused probabilities of `scan` to the map, on the executor."""
@@ -137,7 +138,7 @@ class BayesFilter:
         if len(self._map.voxels) < FUSION.voxel_count:
             self._map = VoxelHashMap(FUSION.voxel_count)
             self._view = view = view._replace(voxel_index=self._map.index, voxels=self._map.voxels)
-        self._pixel_classes = np.append(scan.site_classes.take(scan.pixel_sites), np.int32(-1))
+        self._pixel_classes = np.append(self._site_classes.take(scan.pixel_sites), np.int32(-1))
         self._is_reversed = not self._is_reversed  # so that both ends of a voxel get votes
         self._map.last_row = add_site_votes(
             votes, scan.site_points.ravel(), view, time, self._is_reversed, self._map.last_row,
