@@ -2,11 +2,13 @@
 
 import gc
 import logging
+import pickle
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 
 from lidarseg_ros.precompilation import start_compiler_process
@@ -100,3 +102,15 @@ def test_no_kernel_is_loaded_after_warm_up(simulated, tmp_path):
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=600)
     warm_up_count, later_count = map(int, output.split())
     assert warm_up_count > 0 and later_count == 0
+
+
+def test_cache_index_of_another_version_is_not_unpickled(tmp_path, monkeypatch):
+    def get_one():
+        return 1
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    function = jit.kernel(get_one)
+    with open(function._cache._cache_file._index_path, "wb") as file:
+        pickle.dump(numba.__version__, file)
+        file.write(b"clidarseg_ros.removed_module\nRemovedType\n.")
+    assert function() == 1

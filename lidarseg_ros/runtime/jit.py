@@ -47,8 +47,9 @@ def _compile_with_cache(function: F, allocates: bool) -> F:
     except RuntimeError:  # neither the package's directory nor the user's cache is writable
         _warn_about_missing_cache()
     else:  # numba checks only the kernel's own file, but it compiles in helpers from other files
+        # It compares the version before it unpickles the index, whose types may no longer exist.
         index = dispatcher._cache._cache_file
-        index._source_stamp = index._source_stamp, compute_package_digest()
+        index._version = index._version, compute_package_digest()
     return cast(F, dispatcher)
 
 
