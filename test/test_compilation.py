@@ -110,7 +110,7 @@ def test_cache_index_of_another_version_is_not_unpickled(tmp_path, monkeypatch):
 
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     function = jit.kernel(get_one)
-    with open(function._cache._cache_file._index_path, "wb") as file:
+    with Path(function._cache._cache_file._index_path).open("wb") as file:
         pickle.dump(numba.__version__, file)
         file.write(b"clidarseg_ros.removed_module\nRemovedType\n.")
     assert function() == 1

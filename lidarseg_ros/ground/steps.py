@@ -153,4 +153,4 @@ def _is_reflection(
             top = max(top, z[k])
         else:
             has_floor |= z[k] < z[edge] - STEPS.max_anchor_depth
-    return not has_floor and z[edge] + STEPS.max_anchor_depth < top < sensor_height
+    return not has_floor and bool(z[edge] + STEPS.max_anchor_depth < top < sensor_height)

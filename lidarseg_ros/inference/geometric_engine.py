@@ -6,6 +6,7 @@ from lidarseg_ros.errors import LidarsegError
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.model.classes import OTHER_OBJECT, SEMANTIC_KITTI
 from lidarseg_ros.model.metadata import ModelMetadata
+from lidarseg_ros.model.point_input import PointInputSpec
 from lidarseg_ros.runtime.jit import kernel
 
 _CLASSES = (*(entry for entry in SEMANTIC_KITTI if entry.name == "other-ground"), OTHER_OBJECT)
@@ -19,13 +20,15 @@ class GeometricEngine:
     """Proposes the ground of a range image, for the ground stage to correct like a network's."""
 
     metadata = ModelMetadata(network="geometric", classes=_CLASSES)
-    device, reads = "cpu", None
+    device = "cpu"
+    reads: PointInputSpec | None = None
 
     def predict_pixel_logits(self, image: np.ndarray) -> np.ndarray:
         logits = np.zeros((2, *image.shape[1:]), f32)
         heights = image[3] - f32(self.metadata.normalisation.ground_z)
-        state = np.zeros((3, image.shape[2]), f32)
-        _classify_pixels(np.hypot(image[1], image[2]), heights, image[5], *state, logits[1])
+        distances = np.sqrt(image[1] * image[1] + image[2] * image[2])
+        ground_r, ground_z, is_behind = np.zeros((3, image.shape[2]), f32)
+        _classify_pixels(distances, heights, image[5], ground_r, ground_z, is_behind, logits[1])
         return logits
 
     def predict_recurrent_logits(self, image: np.ndarray, motion: np.ndarray | None) -> np.ndarray:
