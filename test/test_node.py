@@ -254,7 +254,8 @@ def test_sigkill_of_the_demo_leaves_no_node_and_no_directory(tmp_path):
 
 def test_the_demo(lidarseg_process, tmp_path):
     image_path = tmp_path / "demo.png"
-    stdout = lidarseg_process("demo", "--scans", 3, "--sensor", "vlp16", "-o", image_path)
+    arguments = "--scans", 3, "--sensor", "vlp16", "--rate", 1  # a busy CPU skips scans at 10 Hz
+    stdout = lidarseg_process("demo", *arguments, "-o", image_path)
     assert "3 of 3 came back" in stdout
     assert len(Image.open(image_path).getcolors()) > 10
 

@@ -103,7 +103,7 @@ class _Probe:
     def run(
         self, scans: Sequence[tuple[np.ndarray, np.ndarray | None]], count: int, rate: float
     ) -> RoundTrip:
-        self._connect()
+        self._connect(rate)
         start, start_cpu_seconds = time.monotonic(), read_cpu_seconds(self._process)
         for index in range(count):
             lap, position = divmod(index, len(scans))
@@ -118,14 +118,17 @@ class _Probe:
         cores = (read_cpu_seconds(self._process) - start_cpu_seconds) / (time.monotonic() - start)
         return self._summarise(cores, start - self._start_time)
 
-    def _connect(self) -> None:
-        """Wait for discovery, which is complete when an empty cloud makes the round trip."""
+    def _connect(self, rate: float) -> None:
+        """Wait for discovery, which is complete when an empty cloud makes the round trip.
+
+        These clouds have the playback's `rate`, since the node judges its load by that of its input.
+        """
         deadline = time.monotonic() + _START_TIMEOUT_SECONDS
         while self._last is None or not self._scans.odometry.get_subscription_count():
             if time.monotonic() > deadline:
                 raise LidarsegError(f"the node published nothing in {_START_TIMEOUT_SECONDS:.0f} s")
             self._scans.clouds.publish(PointCloud2())
-            self._spin(0.05)
+            self._spin(1 / rate)
 
     def _spin(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
