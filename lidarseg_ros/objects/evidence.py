@@ -1,11 +1,12 @@
 """Decides which tracks move, and which are reported as objects."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from lidarseg_ros.model.class_table import OTHER, VEHICLE
-from lidarseg_ros.objects.boxes import get_box_distance
+from lidarseg_ros.objects.boxes import get_box_distance, orient_size
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 _START_SPEED, _STOP_SPEED = 0.6, 0.4  # m/s
@@ -15,13 +16,17 @@ _MIN_UNLABELLED_HITS, _MIN_UNLABELLED_POINTS = 3, 4
 _EVIDENCE_TIME, _CONFIDENCE_TIME = 0.3, 0.5  # seconds; time constants of exponential means
 _EVIDENCE_PRIOR_COUNT = 2.5  # points; keeps a few stray ones from being a large fraction
 # The confidence from which a track is reported: at its first detection, and later.
-_INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.7, 0.4
-_STOP_CONFIDENCE = 0.25
-_PERSON_CONFIDENCE_SCALE = 0.75  # of those; the network is less sure of true people than of cars
-_HALF_CONFIDENCE_COUNT = 2  # points
-# Metres. A score rises linearly from 0 to 1 between the two values of each pair.
-_SPAN_RAMP, _TOP_RAMP = (-0.3, 0.7), (0.0, 0.9)  # the points' vertical extent, and their top
-_SHORT_PERSON_RAMP, _TALL_PERSON_RAMP = (0.4, 1.2), (2.6, 2.1)
+_INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.8, 0.6
+_STOP_CONFIDENCE = 0.35
+_PERSON_CONFIDENCE_SCALE = 0.75  # of those, since a missed person costs most
+_PERSON_HEIGHT, _MAX_BOTTOM, _MAX_LENGTH = 1.7, 2.0, 3.0  # metres
+# Logistic regressions on `_compute_features`, for vehicles and people; see docs/tracking.md.
+_FEATURE_WEIGHTS = np.array(
+    [
+        [-8.22, 0.69, 2.91, 2.52, -0.89, 0.06, -0.18],
+        [-4.73, 0.51, 2.69, 2.24, -2.11, -2.77, -1.49],
+    ]
+)
 _MIN_MOVING_TOP = 0.3  # metres; lower detections are ground next to a moving object
 # A mirror or an antenna of the ego vehicle: near the sensor, off the ground, and far too small.
 _FIXTURE_RADIUS, _MIN_FIXTURE_BOTTOM, _MAX_FIXTURE_POINTS = 2.8, 0.5, 25
@@ -29,11 +34,16 @@ _FIXTURE_RADIUS, _MIN_FIXTURE_BOTTOM, _MAX_FIXTURE_POINTS = 2.8, 0.5, 25
 # the largest width, of a person, a car and a lorry. Each must reach down to `_MAX_STANDING_BOTTOM`.
 _ROAD_USER_SIZES = (0.15, 1.2, 1.0, 2.2, 1.2), (1.2, 6.5, 1.0, 2.4, 2.6), (5.0, 19.0, 2.4, 4.3, 3.0)
 _MAX_STANDING_BOTTOM = 0.8
+_MAX_OVERLAP = 0.2  # of a vehicle's box with another's
 
 
 @inner_kernel
-def _apply_ramp(value: float, ramp: tuple[float, float]) -> float:
-    return min(max((value - ramp[0]) / (ramp[1] - ramp[0]), 0.0), 1.0)
+def _compute_features(group: Any, extent: complex, probability: float) -> tuple[float, ...]:
+    """`probability` is the mean of the labels. A part of a pole or a bush has a low purity."""
+    log_area = math.log(group.point_count * (abs(group.centroid) + 1) * (abs(group.centroid) + 1))
+    bottom, length = min(max(group.bottom, 0.0), _MAX_BOTTOM), max(extent.real, extent.imag)
+    height_error = abs(group.top - _PERSON_HEIGHT)
+    return 1.0, log_area, probability, group.purity, bottom, height_error, min(length, _MAX_LENGTH)
 
 
 @inner_kernel
@@ -53,23 +63,20 @@ def update_confidence(
     classes: np.ndarray,
     is_geometric: bool,
 ) -> None:
-    """Average how much the detections `groups` look like road users.
+    """Average the probability that each of the detections `groups` is a road user.
 
-    A "person" that is part of a pole or a bush has a low purity: most of its segment of the range
-    image has other labels. If `is_geometric`, the size stands in for the labels.
+    If `is_geometric`, the size stands in for the labels.
     """
     for i in range(len(tracks)):
         track, group = tracks[i], groups[i]
-        votes = road_user_votes[i]
+        is_candidate = classes[group.class_index].kind > OTHER
+        probability = road_user_votes[i] / group.point_count
         if is_geometric and group.bottom < _MAX_STANDING_BOTTOM:
-            votes = group.point_count * _has_road_user_size(track.extent, track.top)
-        score = votes / (group.point_count + _HALF_CONFIDENCE_COUNT)
-        score *= math.sqrt(group.purity) * _apply_ramp(group.top - group.bottom, _SPAN_RAMP)
-        if classes[track.class_index].is_person:
-            score *= _apply_ramp(group.top, _SHORT_PERSON_RAMP)
-            score *= _apply_ramp(group.top, _TALL_PERSON_RAMP)
-        else:
-            score *= _apply_ramp(group.top, _TOP_RAMP)
+            is_candidate, probability = _has_road_user_size(track.extent, track.top), 1.0
+        logit, weights = 0.0, _FEATURE_WEIGHTS[int(classes[track.class_index].is_person)]
+        for index, feature in enumerate(_compute_features(group, track.extent, probability)):
+            logit += weights[index] * feature
+        score = is_candidate / (1 + math.exp(-logit))
         gain = max(1 - math.exp(-track.unseen_time / _CONFIDENCE_TIME), 1 / track.hit_count)
         track.confidence += gain * (score - track.confidence)
 
@@ -128,9 +135,31 @@ def update_states(
 
 
 @kernel
-def suppress_enclosing_boxes(tracks: np.ndarray, classes: np.ndarray) -> None:
-    """A vehicle or an unlabelled object around the sensor is a room, or the ego vehicle."""
+def suppress_impossible_boxes(tracks: np.ndarray, classes: np.ndarray) -> None:
+    """Withdraw the boxes of vehicles and unlabelled objects that are in occupied space.
+
+    One around the sensor is a room, or the ego vehicle. Of two vehicles that overlap, the one with
+    the smaller detection is a fragment that was completed into the other.
+    """
     for track in tracks:
-        is_around = get_box_distance(0j, track.centre, track.axis, track.size) < 0
-        if is_around and classes[track.class_index].kind <= VEHICLE:
+        kind = classes[track.class_index].kind
+        if kind <= VEHICLE and get_box_distance(0j, track.centre, track.axis, track.size) < 0:
             track.is_reported = track.moving = False
+        for other in tracks[: len(tracks) if track.is_reported and kind == VEHICLE else 0]:
+            is_vehicle = other.is_reported and classes[other.class_index].kind == VEHICLE
+            is_larger = other.weight > track.weight and other.unseen_time <= track.unseen_time
+            if is_vehicle and is_larger and _measure_overlap(track, other) > _MAX_OVERLAP:
+                track.is_reported = False
+
+
+@inner_kernel
+def _measure_overlap(track: Any, other: Any) -> float:
+    """Return the share of the box of `track` within that of `other`, as if their axes aligned."""
+    offset, turn = (
+        (track.centre - other.centre) * other.axis.conjugate(),
+        track.axis * other.axis.conjugate(),
+    )
+    size = orient_size((track.size.real, track.size.imag), abs(turn.imag) > abs(turn.real))
+    along = ((size.real + other.size.real) / 2 - abs(offset.real)) / size.real
+    across = ((size.imag + other.size.imag) / 2 - abs(offset.imag)) / size.imag
+    return min(max(along, 0.0), 1.0) * min(max(across, 0.0), 1.0)

@@ -10,7 +10,7 @@ from lidarseg_ros.model.class_table import PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.association import associate_detections
 from lidarseg_ros.objects.clustering import GridClusterer
 from lidarseg_ros.objects.detection import Detections, detect_objects
-from lidarseg_ros.objects.evidence import suppress_enclosing_boxes, update_confidence, update_states
+from lidarseg_ros.objects.evidence import suppress_impossible_boxes, update_confidence, update_states
 from lidarseg_ros.objects.history import ScanHistory
 from lidarseg_ros.objects.segments import select_candidates
 from lidarseg_ros.objects.tracked_object import TrackedObject, build_objects
@@ -120,7 +120,7 @@ class ObjectTracker:
         update_confidence(matched, groups, votes, table.rows, is_geometric)
         fractions = np.array([vacated.get(key, 0.0) for key in matched["key"].tolist()])
         update_states(matched, groups, fractions, table.rows, not self._history, is_geometric)
-        suppress_enclosing_boxes(self._tracks, table.rows)
+        suppress_impossible_boxes(self._tracks, table.rows)
 
         indices = np.flatnonzero(matched["is_reported"] & (matched["id"] == 0))
         matched["id"][indices] = (
