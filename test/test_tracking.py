@@ -26,6 +26,7 @@ from tracking_scenes import (
 from lidarseg_ros import Segmenter
 from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.kitti import read_frames
+from lidarseg_ros.io.scans import read_scan
 from lidarseg_ros.model.classes import NUSCENES, SEMANTIC_KITTI_OBJECTS
 from lidarseg_ros.objects.clustering import MAX_CLUSTERS
 from lidarseg_ros.simulation.drive import drive
@@ -265,3 +266,28 @@ def test_model_without_road_users_reports_static_clusters_by_their_size(run_trac
     assert [(tracked.label, tracked.moving) for tracked in tracks.objects] == [(99, False)] * 2
     positions = sorted(tracked.position[:2].tolist() for tracked in tracks.objects)
     np.testing.assert_allclose(positions, [[6, -3], [9, 4]], atol=0.5)
+
+
+def test_fragment_at_the_border_of_a_car_is_no_second_vehicle(run_tracker):
+    mirror = Solid(BOX, 9.5, 2.45, 0.7, 0.2, 0.1, 0.9, CAR, 0.3)
+    assert len(run_tracker([mirror], 4)[-1][0].objects) == 1
+    assert len(collect_ids(run_tracker([create_car(9, 4), mirror], 6))) == 1
+
+
+@pytest.mark.parametrize("offset", [(5.0, 0), (0, -2.4)])
+def test_closely_parked_cars_are_two_vehicles(run_tracker, offset):
+    cars = [create_car(9, 4), create_car(9 + offset[0], 4 + offset[1])]
+    assert len(run_tracker(cars, 6)[-1][0].objects) == 2
+
+
+@pytest.mark.parametrize(
+    "person", [create_box(6, 1, (0.5, 1.7, 0.25), PERSON | 1 << 16), create_person(40, 2)]
+)
+def test_person_who_lies_down_or_is_far_away_keeps_the_label(run_tracker, person):
+    for tracks, is_person in run_tracker([person], 5):
+        assert np.mean((tracks.label[is_person] == PERSON) & tracks.obstacle[is_person]) > 0.9
+
+
+def test_distant_two_wheeler_is_an_object_in_a_single_livox_scan(data, segmenter):
+    objects = segmenter(read_scan(data / "recordings/livox.pcd")).objects
+    assert any(np.hypot(*tracked.position[:2] - [17.3, 2.2]) < 2.5 for tracked in objects)

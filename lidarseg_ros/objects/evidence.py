@@ -16,9 +16,8 @@ _MIN_UNLABELLED_HITS, _MIN_UNLABELLED_POINTS = 3, 4
 _EVIDENCE_TIME, _CONFIDENCE_TIME = 0.3, 0.5  # seconds; time constants of exponential means
 _EVIDENCE_PRIOR_COUNT = 2.5  # points; keeps a few stray ones from being a large fraction
 # The confidence from which a track is reported: at its first detection, and later.
-_INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.8, 0.6
-_STOP_CONFIDENCE = 0.35
-_PERSON_CONFIDENCE_SCALE = 0.75  # of those, since a missed person costs most
+_INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.85, 0.65
+_STOP_CONFIDENCE = 0.4
 _PERSON_HEIGHT, _MAX_BOTTOM, _MAX_LENGTH = 1.7, 2.0, 3.0  # metres
 # Logistic regressions on `_compute_features`, for vehicles and people; see docs/tracking.md.
 _FEATURE_WEIGHTS = np.array(
@@ -35,6 +34,7 @@ _FIXTURE_RADIUS, _MIN_FIXTURE_BOTTOM, _MAX_FIXTURE_POINTS = 2.8, 0.5, 25
 _ROAD_USER_SIZES = (0.15, 1.2, 1.0, 2.2, 1.2), (1.2, 6.5, 1.0, 2.4, 2.6), (5.0, 19.0, 2.4, 4.3, 3.0)
 _MAX_STANDING_BOTTOM = 0.8
 _MAX_OVERLAP = 0.2  # of a vehicle's box with another's
+_MAX_FRAGMENT_DISTANCE, _MAX_FRAGMENT_SHARE = 0.8, 0.15  # metres, and of the other's weight
 
 
 @inner_kernel
@@ -107,8 +107,6 @@ def update_states(
         threshold = _STOP_CONFIDENCE if track.is_reported else _START_CONFIDENCE
         if track.hit_count == 1 and not is_first_scan:
             threshold = _INSTANT_CONFIDENCE
-        if classes[track.class_index].is_person:
-            threshold *= _PERSON_CONFIDENCE_SCALE
         has_class = is_geometric or classes[track.class_index].kind > OTHER
         is_road_user = has_class and track.confidence > threshold
 
@@ -148,13 +146,16 @@ def suppress_impossible_boxes(tracks: np.ndarray, classes: np.ndarray) -> None:
         for other in tracks[: len(tracks) if track.is_reported and kind == VEHICLE else 0]:
             is_vehicle = other.is_reported and classes[other.class_index].kind == VEHICLE
             is_larger = other.weight > track.weight and other.unseen_time <= track.unseen_time
-            if is_vehicle and is_larger and _measure_overlap(track, other) > _MAX_OVERLAP:
+            if is_vehicle and is_larger and _is_fragment(track, other):
                 track.is_reported = False
 
 
 @inner_kernel
-def _measure_overlap(track: Any, other: Any) -> float:
-    """Return the share of the box of `track` within that of `other`, as if their axes aligned."""
+def _is_fragment(track: Any, other: Any) -> bool:
+    """Return whether `track` overlaps the box of `other`, or is a few points at its border."""
+    distance = get_box_distance(track.centroid, other.centre, other.axis, other.size)
+    if distance < _MAX_FRAGMENT_DISTANCE and track.weight < _MAX_FRAGMENT_SHARE * other.weight:
+        return True
     offset, turn = (
         (track.centre - other.centre) * other.axis.conjugate(),
         track.axis * other.axis.conjugate(),
@@ -162,4 +163,4 @@ def _measure_overlap(track: Any, other: Any) -> float:
     size = orient_size((track.size.real, track.size.imag), abs(turn.imag) > abs(turn.real))
     along = ((size.real + other.size.real) / 2 - abs(offset.real)) / size.real
     across = ((size.imag + other.size.imag) / 2 - abs(offset.imag)) / size.imag
-    return min(max(along, 0.0), 1.0) * min(max(across, 0.0), 1.0)
+    return min(max(along, 0.0), 1.0) * min(max(across, 0.0), 1.0) > _MAX_OVERLAP

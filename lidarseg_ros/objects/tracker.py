@@ -10,7 +10,11 @@ from lidarseg_ros.model.class_table import PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.association import associate_detections
 from lidarseg_ros.objects.clustering import GridClusterer
 from lidarseg_ros.objects.detection import Detections, detect_objects
-from lidarseg_ros.objects.evidence import suppress_impossible_boxes, update_confidence, update_states
+from lidarseg_ros.objects.evidence import (
+    suppress_impossible_boxes,
+    update_confidence,
+    update_states,
+)
 from lidarseg_ros.objects.history import ScanHistory
 from lidarseg_ros.objects.segments import select_candidates
 from lidarseg_ros.objects.tracked_object import TrackedObject, build_objects
