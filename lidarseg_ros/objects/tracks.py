@@ -24,8 +24,8 @@ _MIN_MEASUREMENT_VARIANCE, _MEASUREMENT_SCALE = 0.03**2, 0.3  # m², and a facto
 _MAX_INNOVATION_SIGMAS = 2.5  # a larger innovation is down-weighted
 _MIN_HEADING_SPEED = 2.0  # m/s; from here on the velocity gives the yaw
 _HEADING_WEIGHT = 4.0  # of the velocity, relative to the fitted axis
-# Moving tracks that their labels do not explain claim the segments in their enlarged boxes.
-_MAX_SEARCH_CONFIDENCE, _MAX_SEARCH_BOXES, _SEARCH_MARGIN = 0.7, 8, 0.3
+# The moving tracks that their labels explain least claim the segments in their enlarged boxes.
+_MAX_SEARCH_BOXES, _SEARCH_MARGIN = 8, 0.3
 _MIN_VEHICLE_DIAGONAL, _MOTION_VOTE = 2.5, 0.2  # metres, and a probability
 _MAX_ANCHORED_SPEED, _MAX_ANCHORED_SIGMAS = 1.5, 2.0  # m/s, plus deviations of the velocity
 _MIN_UNANCHORED_EVIDENCE = 0.02  # a velocity without it comes from a changing view
@@ -104,9 +104,8 @@ def predict_tracks(
 
 def compute_moving_boxes(tracks: np.ndarray, level_from_rays: np.ndarray) -> np.ndarray:
     """Return (B, 3, 4) float32: for moving tracks, the map from the ray frame to a unit box."""
-    is_uncertain = tracks["moving"] & (tracks["confidence"] < _MAX_SEARCH_CONFIDENCE)
-    boxes = []
-    for track in tracks[is_uncertain][:_MAX_SEARCH_BOXES]:
+    indices, boxes = np.flatnonzero(tracks["moving"]), []
+    for track in tracks[indices[tracks["confidence"][indices].argsort()[:_MAX_SEARCH_BOXES]]]:
         axis, centre = track["axis"], track["centre"] * track["axis"].conjugate()
         half_size = np.array([[track["size"].real], [track["size"].imag], [track["top"]]]) / 2
         rows = [
