@@ -38,11 +38,11 @@ def test_partitions_run_concurrently():
         return index, partition
 
     with BackgroundExecutor() as executor:
-        results = run_partitioned(executor, wait_for_other_partition, 5)
-    assert results == ((0, slice(0, 2)), (1, slice(2, 5)))
+        results = run_partitioned(executor, wait_for_other_partition, 6)
+    assert results == [(index // 3, slice(index, index + 1)) for index in range(6)]
 
 
-def test_calling_thread_runs_both_partitions_if_executor_is_busy():
+def test_calling_thread_runs_all_partitions_if_executor_is_busy():
     is_released = threading.Event()
     with BackgroundExecutor() as executor:
         executor.submit(is_released.wait, 60)

@@ -17,6 +17,7 @@ from lidarseg_ros.ground.surface import get_highest_level, measure_heights
 from lidarseg_ros.inference.softmax import compute_power_of_two
 from lidarseg_ros.model.class_table import NOISE, OTHER, PAVED, SOLID, VEGETATED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
+from lidarseg_ros.runtime.prefetch import prefetch_element
 
 BLOCK_SIZE = 512  # points whose temporaries stay in the L1 cache
 
@@ -39,7 +40,6 @@ DECISION = DecisionParameters()
 # The outcome for each point of a pixel that is within a distance and an interval of heights.
 SHORTCUT_DTYPE = np.dtype(
     [
-        ("position", np.float32, (3,)),
         ("max_squared_distance", np.float32),
         ("min_height", np.float32),
         ("max_height", np.float32),
@@ -115,14 +115,16 @@ def decide_points(
         measure_heights(block, level_from_rays, surface, scratch, indices[1], heights)
         for i in range(len(heights)):  # without branches, since most points take their shortcut
             point = np.uint64(start + i)
+            prefetch_element(values, 4 * (stop + i))  # the next block
             shortcut, height = shortcuts[pixels[point]], heights[i]
-            track, position = tracks[shortcut.track], shortcut.position
+            track = tracks[shortcut.track]
             label[point], probability[point] = labels[shortcut.class_index], shortcut.probability
             obstacle[point] = table[shortcut.class_index].category == SOLID
             moving[point], track_id[point], indices[0, np.uint64(count)] = track.moving, track.id, i
-            dx, dy = block[4 * i] - position[0], block[4 * i + 1] - position[1]
-            dz = block[4 * i + 2] - position[2]
-            is_near = dx * dx + dy * dy + dz * dz < shortcut.max_squared_distance
+            x, y, own = block[4 * i], block[4 * i + 1], max(pixels[point], 0)
+            is_near = shortcut.max_squared_distance > compute_squared_distance(
+                image.search_points, own, x, y, block[4 * i + 2]
+            )
             count += not is_near & (height > shortcut.min_height) & (height < shortcut.max_height)
         for i in indices[0, :count]:
             point = np.uint64(start + i)

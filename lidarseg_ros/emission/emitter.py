@@ -41,9 +41,8 @@ class Emitter:
         size = len(scan.pixel_sites)
         self._shortcuts, pixels = np.empty(size + 1, SHORTCUT_DTYPE), np.empty(size, np.int32)
         _build_shortcuts(
-            scan.image.points.ravel(), scan.pixel_sites, scan.site_classes, scan.site_probabilities,
-            scan.obstacle_levels, scan.pixel_shapes, scan.is_plausible, self._table.rows, pixels,
-            self._shortcuts,
+            scan.pixel_sites, scan.site_classes, scan.site_probabilities, scan.obstacle_levels,
+            scan.pixel_shapes, scan.is_plausible, self._table.rows, pixels, self._shortcuts,
         )  # fmt: skip
         points, tracks = (scan.image.points, pixels, scan.pixel_sites), np.zeros(size, np.int32)
         decisions = self._decide(scan, points, (tracks, _NO_TRACKS), self._class_indices)
@@ -95,7 +94,6 @@ class Emitter:
 
 @kernel
 def _build_shortcuts(
-    values: np.ndarray,
     pixel_sites: np.ndarray,
     site_classes: np.ndarray,
     site_probabilities: np.ndarray,
@@ -111,8 +109,6 @@ def _build_shortcuts(
         shortcut, site = shortcuts[i], np.uint32(max(pixel_sites[i], 0))
         shortcut.class_index, shortcut.probability = site_classes[site], site_probabilities[site]
         own, pixels[i], shortcut.track = table[shortcut.class_index], i | pixel_sites[i] >> 31, 0
-        for axis in range(3):
-            shortcut.position[axis] = values[4 * i + axis]
         is_ground, is_low = own.category >= PAVED, obstacle_levels[i] < np.inf
         limit = f32(DECISION.max_flush_height if is_low else DECISION.max_paved_clearance)
         shortcut.max_height = limit if is_ground else f32(np.inf)

@@ -10,12 +10,14 @@ from lidarseg_ros.fusion.voxel_map import (
     insert_voxel,
     is_present,
     look_up_row,
+    prefetch_bucket,
 )
 from lidarseg_ros.geometry.spherical import f32, load_point
 from lidarseg_ros.geometry.voxel_keys import AXIS_BITS, pack_voxel_key
 from lidarseg_ros.inference.softmax import BLOCK_SIZE, compute_softmax_block
 from lidarseg_ros.model.class_table import OTHER, PAVED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
+from lidarseg_ros.runtime.prefetch import prefetch_element
 
 
 class FusionParameters(NamedTuple):
@@ -36,6 +38,7 @@ class FusionParameters(NamedTuple):
 
 
 FUSION = FusionParameters()
+_PREFETCH_DISTANCE = 12  # voxels
 
 
 class SiteVotes(NamedTuple):
@@ -95,11 +98,12 @@ def fuse_sites(
             votes.weights[start:stop],
         )
         _locate_sites(values[4 * start :], view.cells_from_rays, view.origin_key, keys, weights)
-        for i in range(len(keys)):  # two loops without branches, so that the cache misses overlap
-            rows[i] = look_up_row(view.voxel_index, keys[i])
-        for i in range(len(keys)):
-            rows[i] *= is_present(voxels[rows[i]], keys[i], view.min_time)
+        for key in keys:
+            prefetch_bucket(view.voxel_index, key)
         compute_softmax_block(logits, start, len(keys), scale, odds, totals, ranking)
+        for i in range(len(keys)):
+            rows[i] = look_up_row(view.voxel_index, keys[i])
+            prefetch_element(voxels, rows[i])
         units, own_classes = votes.probabilities[0][start:stop], votes.classes[0][start:stop]
         for i in range(len(keys)):  # a separate loop, so that it vectorises
             units[i], own_classes[i] = f32(1) / totals[i], ranking[0, i]
@@ -109,6 +113,7 @@ def fuse_sites(
                 second,
                 odds[second, i] * units[i],
             )
+            rows[i] *= is_present(voxels[rows[i]], keys[i], view.min_time)
             previous = previous_classes[matches[np.uint32(site_pixels[site])]]
             own, weight = np.uint32(own_classes[i]), weights[i] + f32(1e-9)
             classes[site], probabilities[site] = _compute_posterior(
@@ -213,7 +218,10 @@ def add_site_votes(
         sites[np.uint64(count)], is_used = site, votes.weights[site] > 0
         count += is_used & (votes.keys[site] != last_key)
         last_key = votes.keys[site] if is_used else last_key
-    for site in sites[:count]:
+    for step in range(count):
+        site, later = sites[step], sites[min(step + _PREFETCH_DISTANCE, count - 1)]
+        prefetch_element(voxels, votes.rows[later])
+        prefetch_bucket(view.voxel_index, votes.keys[later] * (votes.rows[later] == 0))
         key, weight, row = votes.keys[site], votes.weights[site], votes.rows[site]
         if is_present(voxels[row], key, time):
             continue

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.geometry.voxel_keys import unpack_voxel_keys
+from lidarseg_ros.geometry.voxel_keys import AXIS_BITS, unpack_voxel_keys
 from lidarseg_ros.runtime.jit import inner_kernel
+from lidarseg_ros.runtime.prefetch import prefetch_element
 
 CANDIDATE_COUNT = 4  # classes that a voxel counts votes for
 VOXEL_DTYPE = np.dtype(  # one cache line
@@ -25,6 +26,7 @@ _WAY_COUNT = 4  # entries of a bucket; each is a tag from the key's hash, then a
 _ROW_BITS = 20
 _ROW_MASK = (1 << _ROW_BITS) - 1
 _MAX_SKIPPED_ROWS = 16
+_BLOCK_MASK = 3 << 2 * AXIS_BITS | 3 << AXIS_BITS | 3
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -57,9 +59,17 @@ def find_best_labels(voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @inner_kernel
 def _hash_key(index: np.ndarray, key: np.int64) -> tuple[np.uint32, np.uint32]:
-    """Return the bucket's first entry, and the tag."""
-    hashed = np.uint64(key ^ key >> 29) * _HASH_MULTIPLIER >> np.uint64(32)
-    return np.uint32(hashed & np.uint64(len(index) - _WAY_COUNT)), np.uint32(hashed & ~_ROW_MASK)
+    """Return the bucket's first entry, and the tag. A block of 4x4x4 voxels has adjacent ones."""
+    block = key & ~_BLOCK_MASK
+    hashed = np.uint64(block ^ block >> 29) * _HASH_MULTIPLIER >> np.uint64(32)
+    offset = key >> 2 * AXIS_BITS & 3 | (key >> AXIS_BITS & 3) << 2 | (key & 3) << 4
+    start = (np.int64(hashed) ^ offset * _WAY_COUNT) & len(index) - _WAY_COUNT
+    return np.uint32(start), np.uint32(hashed & ~_ROW_MASK)
+
+
+@inner_kernel
+def prefetch_bucket(index: np.ndarray, key: np.int64) -> None:
+    prefetch_element(index, _hash_key(index, key)[0])
 
 
 @inner_kernel

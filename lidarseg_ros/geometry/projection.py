@@ -8,11 +8,13 @@ import numpy as np
 from lidarseg_ros.geometry.spherical import compute_spherical, f32, get_elevation_bin, load_point
 from lidarseg_ros.geometry.transforms import apply_matrix, flatten_matrix
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
+from lidarseg_ros.runtime.prefetch import prefetch_element
 
 EMPTY_KEY = np.iinfo(np.int64).max  # of a z-buffer; its low 32 bits read as -1
 BIN_BITS = 12  # a packed direction is a column, then an elevation bin in these bits
 OWN_PIXEL_DISTANCE = 0.15  # metres; within it, a point takes its own pixel without a search
 _MAX_ROW_GAP = 8  # from a row to that of the next beam
+_PREFETCH_DISTANCE = 32  # pixels
 
 
 class ImageGrid(NamedTuple):
@@ -192,6 +194,8 @@ def _gather_points(
         is_used = False
         for pixel in range(row * width, (row + 1) * width):
             slot, start = np.uint32(pixel + 1), 4 * np.int64(np.uint32(pixel))
+            ahead = np.uint32(min(pixel + _PREFETCH_DISTANCE, len(source)))
+            prefetch_element(values, 4 * np.int64(np.uint32(min(keys[ahead], other_keys[ahead]))))
             merge_key(values, keys, slot, other_keys[slot])
             x = y = z = intensity = distance = f32(0)
             if keys[slot] != EMPTY_KEY:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.runtime.jit import inner_kernel
+from lidarseg_ros.runtime.prefetch import prefetch_range
 
 BLOCK_SIZE = 256  # sites whose odds stay in the L1 cache together
 _ROW_STRIDE = BLOCK_SIZE + 16  # with a power of 2, the rows of a block would share cache sets
@@ -54,6 +55,7 @@ def compute_softmax_block(
             row[i] = source[i]
             maxima[i] = np.fmax(maxima[i], source[i])  # `max` compiles to a slow masked store
     for c in range(len(logits)):
+        prefetch_range(logits[c], start + BLOCK_SIZE, BLOCK_SIZE)
         row, bits = odds[c], np.int32(mask - c)  # of equal odds, the first class wins
         for i in range(count):  # positive floats sort as their bits do
             row[i] = value = compute_power_of_two((row[i] - maxima[i]) * scale)

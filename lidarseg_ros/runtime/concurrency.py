@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 T = TypeVar("T")
+_PARTITION_COUNT = 6
 
 
 class InlineExecutor(Executor):
@@ -58,15 +59,27 @@ def count_cores() -> int:
     return count or 1
 
 
-def run_partitioned(executor: Executor, task: Callable[[int, slice], T], size: int) -> tuple[T, T]:
-    """Run `task` with the index and the slice of each half of `range(size)`.
+def run_partitioned(executor: Executor, task: Callable[[int, slice], T], size: int) -> list[T]:
+    """Return the results of `task` for consecutive slices of `range(size)`.
 
-    The second half runs on `executor`, unless that is busy.
+    This thread takes slices from the start and `executor`, if it is idle, from the end. The first
+    argument of `task` is 0 in the former, and 1 in the latter.
     """
-    second_half = slice(size // 2, size)
-    future = executor.submit(task, 1, second_half)
-    first_result = task(0, slice(0, size // 2))
-    return first_result, task(1, second_half) if future.cancel() else future.result()
+    count = 1 if isinstance(executor, InlineExecutor) else _PARTITION_COUNT
+    parts = deque(slice(size * i // count, size * (i + 1) // count) for i in range(count))
+
+    def run_parts(thread_index: int, take_part: Callable[[], slice]) -> list[T]:
+        results = []
+        while True:
+            try:
+                part = take_part()
+            except IndexError:
+                return results
+            results.append(task(thread_index, part))
+
+    future = executor.submit(run_parts, 1, parts.pop)
+    results = run_parts(0, parts.popleft)
+    return results if future.cancel() else results + future.result()[::-1]
 
 
 def prefetch_items(items: Iterable[T], depth: int) -> Iterator[T]:

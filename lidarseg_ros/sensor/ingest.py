@@ -24,6 +24,7 @@ from lidarseg_ros.geometry.spherical import ELEVATION_BIN_COUNT, f32
 from lidarseg_ros.geometry.transforms import apply_matrix, flatten_matrix
 from lidarseg_ros.runtime.concurrency import run_partitioned
 from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.runtime.prefetch import prefetch_element
 from lidarseg_ros.scan_data import ScanData
 
 _BLOCK_SIZE = 512  # points whose temporaries stay in the L1 cache
@@ -143,6 +144,8 @@ def _ingest_points(
             apply_twist(times[start:stop], timing, block)
         pack_directions(block, width, ranges[: stop - start], directions)
         for i in range(len(directions)):
+            prefetch_element(raw_values, 4 * (stop + i))  # the next block
+            prefetch_element(values, 4 * (stop + i))
             direction, x, y = directions[i], block[4 * i], block[4 * i + 1]
             directions[i] = pixel = unpack_pixel(direction, width, rows)
             if pixel < 0:
