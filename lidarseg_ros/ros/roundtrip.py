@@ -121,7 +121,7 @@ class _Probe:
     def _connect(self, rate: float) -> None:
         """Wait for discovery, which is complete when an empty cloud makes the round trip.
 
-        These clouds have the playback's `rate`, since the node judges its load by that of its input.
+        These clouds have the playback's `rate`, since the node judges its load by its input's.
         """
         deadline = time.monotonic() + _START_TIMEOUT_SECONDS
         while self._last is None or not self._scans.odometry.get_subscription_count():
