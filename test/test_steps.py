@@ -94,10 +94,26 @@ def test_car_mirrored_in_a_wet_road_adds_no_obstacle():
     assert not result.obstacle[is_mirrored & (points[:, 2] < -height - 0.35)].any()
 
 
-def test_pipe_that_points_at_the_sensor_is_no_noise():
-    points, truth = simulate_scan("hdl64", build_box(5, 0, (2, 0.06, 0.06), base=1.0))
-    result = separate_obstacles(points, np.where(truth == ROAD, ROAD, OUTLIER))
-    assert result.obstacle[truth != ROAD].mean() > 0.8
+@pytest.mark.parametrize(
+    "distance, width, height, flake_count",
+    [
+        (5, 0.06, 1.0, 0),
+        (6, 0.05, 0.8, 0),
+        (7, 0.04, 1.2, 0),
+        (8, 0.06, 0.6, 0),
+        (5, 0.06, 1.0, 300),
+    ],
+)
+def test_pipe_that_points_at_the_sensor_is_no_noise(distance, width, height, flake_count):
+    points, truth = simulate_scan("hdl64", build_box(distance, 0, (2, width, width), base=height))
+    is_pipe, random = truth != ROAD, np.random.default_rng(0)
+    flakes = random.choice(np.flatnonzero(points[:, 0] < -4), flake_count, replace=False)
+    points[flakes, :3] *= random.uniform(0.2, 0.6, (flake_count, 1))
+    label = np.where(is_pipe, OUTLIER, ROAD)
+    label[flakes] = OUTLIER
+    result = separate_obstacles(points, label)
+    assert result.obstacle[is_pipe].mean() > 0.8
+    assert result.obstacle[flakes].sum() <= 0.1 * flake_count
 
 
 def simulate_room(sensor, height):

@@ -194,8 +194,10 @@ def _gather_points(
         is_used = False
         for pixel in range(row * width, (row + 1) * width):
             slot, start = np.uint32(pixel + 1), 4 * np.int64(np.uint32(pixel))
-            ahead = np.uint32(min(pixel + _PREFETCH_DISTANCE, len(source)))
-            prefetch_element(values, 4 * np.int64(np.uint32(min(keys[ahead], other_keys[ahead]))))
+            prefetch_slot = np.uint32(min(pixel + _PREFETCH_DISTANCE, len(source)))
+            prefetch_element(
+                values, 4 * np.int64(np.uint32(min(keys[prefetch_slot], other_keys[prefetch_slot])))
+            )
             merge_key(values, keys, slot, other_keys[slot])
             x = y = z = intensity = distance = f32(0)
             if keys[slot] != EMPTY_KEY:

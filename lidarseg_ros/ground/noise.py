@@ -1,7 +1,8 @@
 """Detection of solid things among the points that the network calls noise.
 
 Precipitation and spray are near the sensor, and scattered in range. A solid thing is a connected
-surface: it is large, or it stands on the ground. Lengths are in metres.
+surface: it is large, or it stands on the ground. In a scan with too little noise for precipitation,
+only an isolated return is noise. Lengths are in metres.
 """
 
 from typing import Any
@@ -20,40 +21,41 @@ _FRINGE = 2.0  # tolerances around a solid thing within which no point is noise
 _MIN_SOLID_PIXELS, _MIN_SOLID_HEIGHT, _MIN_SOLID_WIDTH = 3, 0.25, 0.6
 _MIN_LINE_PIXELS, _LINE_TOLERANCE = 4, 0.12
 _MAX_LINE_SPACING = 0.15  # of the distance
+_MIN_PRECIPITATION_PIXELS = 100
 
 
 def find_solid_pixels(
-    pixels: np.ndarray, xyz: np.ndarray, categories: np.ndarray, layout: ImageLayout
+    pixels: np.ndarray, levelled: np.ndarray, categories: np.ndarray, layout: ImageLayout
 ) -> np.ndarray:
-    """Return which of the noise `pixels` are on a solid thing. `xyz` (3, P) is levelled."""
-    x, y = xyz[0], xyz[1]
-    distances, is_solid_pixel = np.sqrt(x * x + y * y), np.zeros(len(categories), bool)
-    is_pending, members = (categories == NOISE) | (categories == SOLID), np.empty(len(x), np.int64)
+    """Return which of the noise `pixels` are on a solid thing. `levelled` is as in `stage`."""
+    distances, is_solid_pixel = levelled[3], np.zeros(len(categories), bool)
+    is_pending = (categories == NOISE) | (categories == SOLID)
+    members = np.empty(len(distances), np.int64)
     links = np.empty((2 * layout.search_rows + 1) * (2 * _WINDOW_COLUMNS + 1), np.int64)
-    _fill_surfaces(xyz, distances, categories, layout, is_pending, members, links, is_solid_pixel)
-    np.putmask(distances, ~is_solid_pixel, np.inf)
+    _fill_surfaces(levelled, categories, layout, is_pending, members, links, is_solid_pixel)
     is_solid = np.empty(len(pixels), bool)
-    _mark_solid_pixels(xyz, pixels, distances, layout, links, is_solid)
+    _mark_solid_pixels(pixels, distances, categories, is_solid_pixel, layout, links, is_solid)
     return is_solid
 
 
 @kernel
 def _mark_solid_pixels(
-    xyz: np.ndarray,
     pixels: np.ndarray,
-    solid_distances: np.ndarray,
+    distances: np.ndarray,
+    categories: np.ndarray,
+    is_solid_pixel: np.ndarray,
     layout: ImageLayout,
     links: np.ndarray,
     is_solid: np.ndarray,
 ) -> None:
+    is_clear = len(pixels) < _MIN_PRECIPITATION_PIXELS
     for i in range(len(pixels)):
-        pixel, distance = np.int64(pixels[i]), np.hypot(xyz[0, pixels[i]], xyz[1, pixels[i]])
-        tolerance = _compute_tolerance(distance)
-        is_solid[i] = (
-            distance > MAX_NOISE_DISTANCE
-            or abs(distance - solid_distances[pixel]) < tolerance
-            or _find_links(pixel, distance, _FRINGE * tolerance, solid_distances, layout, links) > 0
-        )
+        pixel, distance = pixels[i], distances[pixels[i]]
+        reach = _MAX_LINE_SPACING * distance if is_clear else _FRINGE * _compute_tolerance(distance)
+        is_solid[i] = distance > MAX_NOISE_DISTANCE
+        for other in links[: _find_links(pixel, distance, reach, distances, layout, links)]:
+            is_neighbour = other != pixel and NOISE <= categories[other] <= SOLID
+            is_solid[i] |= is_solid_pixel[other] or (is_clear and is_neighbour)
 
 
 @inner_kernel
@@ -84,13 +86,13 @@ def _find_links(
 
 @inner_kernel
 def _is_on_line(
-    xyz: np.ndarray, distances: np.ndarray, categories: np.ndarray, layout: ImageLayout, seed: int
+    levelled: np.ndarray, categories: np.ndarray, layout: ImageLayout, seed: int
 ) -> bool:
     """Return whether the returns above and below `seed` form a straight line with it.
 
     A pipe that points at the sensor does, although its distance changes from beam to beam.
     """
-    z, count = xyz[2], 1
+    z, distances, count = levelled[2], levelled[3], 1
     for stride in (layout.width, -layout.width):
         previous, last = -1, seed
         for other in range(seed + stride, len(z) if stride > 0 else -1, stride):
@@ -114,8 +116,7 @@ def _is_on_line(
 
 @kernel
 def _fill_surfaces(
-    xyz: np.ndarray,
-    distances: np.ndarray,
+    levelled: np.ndarray,
     categories: np.ndarray,
     layout: ImageLayout,
     is_pending: np.ndarray,
@@ -127,16 +128,19 @@ def _fill_surfaces(
 
     The fill crosses solid classes too, but they prove nothing: the network gives them to flakes.
     """
+    distances = levelled[3]
     for seed in range(len(categories)):
         if categories[seed] != NOISE or not is_pending[seed]:
             continue
         members[0], is_pending[seed] = seed, False
-        count, index, is_surface = 1, 0, _is_on_line(xyz, distances, categories, layout, seed)
-        bottom, top, length = xyz[2, seed], xyz[2, seed], 0.0
+        count, index, is_surface = 1, 0, _is_on_line(levelled, categories, layout, seed)
+        bottom, top, length = levelled[2, seed], levelled[2, seed], 0.0
         while index < count and not is_surface:
             pixel, index = members[index], index + 1
-            bottom, top = min(bottom, xyz[2, pixel]), max(top, xyz[2, pixel])
-            offset = np.hypot(xyz[0, pixel] - xyz[0, seed], xyz[1, pixel] - xyz[1, seed])
+            bottom, top = min(bottom, levelled[2, pixel]), max(top, levelled[2, pixel])
+            offset = np.hypot(
+                levelled[0, pixel] - levelled[0, seed], levelled[1, pixel] - levelled[1, seed]
+            )
             length = max(length, offset)
             distance, tolerance = distances[pixel], _compute_tolerance(distances[pixel])
             for other in links[: _find_links(pixel, distance, tolerance, distances, layout, links)]:

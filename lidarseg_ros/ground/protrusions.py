@@ -28,27 +28,29 @@ _MIN_KERB_LENGTH, _MAX_KERB_SLOPE = 2.5, 0.08
 _MAX_LINK_DISTANCE, _MAX_LINK_RISE = 0.6, 0.05  # between pixels of one raised surface
 
 
-def find_protrusions(xyz: np.ndarray, categories: np.ndarray, layout: ImageLayout) -> np.ndarray:
+def find_protrusions(
+    levelled: np.ndarray, categories: np.ndarray, layout: ImageLayout
+) -> np.ndarray:
     """Return, for each pixel, the z above which its points are an obstacle; mostly infinity.
 
-    `xyz` (3, H*W) are the pixels' levelled points.
+    `levelled` is as in `stage`.
     """
     size, width = len(categories), layout.width
     limits, visited = np.full(size, np.inf, f32), np.zeros(size + 1, np.int32)
     rows, lengths = np.empty((size // width, width), np.uint32), np.empty(size // width, np.int64)
     edges, rises = np.zeros(rows.shape, np.int32), np.empty((size + 1, 3), np.int64)
     _collect_rows(categories, rows, lengths)
-    rises = rises[: _find_rises(xyz[2], categories, rows, lengths, edges, rises)]
+    rises = rises[: _find_rises(levelled[2], categories, rows, lengths, edges, rises)]
     _limit_runs(
-        xyz, categories, layout, rows, lengths, edges, rises, visited, np.empty(size, np.int32),
-        limits,
+        levelled, categories, layout, rows, lengths, edges, rises, visited,
+        np.empty(size, np.int32), limits,
     )  # fmt: skip
     return limits
 
 
 @kernel
 def _limit_runs(
-    xyz: np.ndarray,
+    levelled: np.ndarray,
     categories: np.ndarray,
     layout: ImageLayout,
     rows: np.ndarray,
@@ -60,19 +62,19 @@ def _limit_runs(
     limits: np.ndarray,
 ) -> None:
     """Set `limits` on the runs that start at `rises` and are obstacles."""
-    z = xyz[2]
+    z = levelled[2]
     for n in range(len(rises)):
         row_index, start, step = rises[n, 0], rises[n, 1], rises[n, 2]
         row = rows[row_index][: lengths[row_index]]
-        length, top = _trace_run(xyz, row, start, step)
+        length, top = _trace_run(levelled, row, start, step)
         if not length or limits[row[start]] < np.inf:
             continue
         base, clearance = _measure_flanks(z, categories, row, start, step, length)
         if z[top] - base < clearance:
             continue
         if z[top] - base < _MAX_KERB_HEIGHT and (
-            _is_long_edge(xyz, edges, layout, row_index, row[start], step)
-            or _is_extended(xyz, categories, layout, top, base, visited, stack)
+            _is_long_edge(levelled, edges, layout, row_index, row[start], step)
+            or _is_extended(levelled, categories, layout, top, base, visited, stack)
         ):
             continue
         for offset in range(length):
@@ -80,9 +82,9 @@ def _limit_runs(
 
 
 @inner_kernel
-def _compute_squared_distance(xyz: np.ndarray, first: Any, second: Any) -> float:
+def _compute_squared_distance(levelled: np.ndarray, first: Any, second: Any) -> float:
     """Return the squared horizontal distance between two pixels' points."""
-    dx, dy = xyz[0, first] - xyz[0, second], xyz[1, first] - xyz[1, second]
+    dx, dy = levelled[0, first] - levelled[0, second], levelled[1, first] - levelled[1, second]
     return dx * dx + dy * dy
 
 
@@ -141,17 +143,17 @@ def _find_rises(
 
 
 @inner_kernel
-def _trace_run(xyz: np.ndarray, row: np.ndarray, start: int, step: int) -> tuple[int, Any]:
+def _trace_run(levelled: np.ndarray, row: np.ndarray, start: int, step: int) -> tuple[int, Any]:
     """Return the pixel count and the highest pixel of a raised run; a count of 0 if too long."""
-    z, edge = xyz[2], np.int64(row[start])
+    z, edge = levelled[2], np.int64(row[start])
     low, top = z[row[start - step]], edge
     end_level = low + 0.5 * min(z[edge] - low, 0.15)
-    if xyz[0, edge] * xyz[0, edge] + xyz[1, edge] * xyz[1, edge] < _MAX_DISTANCE**2:
+    if levelled[3, edge] < _MAX_DISTANCE:
         for length in range(1, len(row) // 2):
             pixel = _get_pixel(row, start + step * length)
             if z[pixel] < end_level:
                 return length, top
-            if _compute_squared_distance(xyz, pixel, edge) > _MAX_RUN_LENGTH**2:
+            if _compute_squared_distance(levelled, pixel, edge) > _MAX_RUN_LENGTH**2:
                 break
             top = pixel if z[pixel] > z[top] else top
     return 0, top
@@ -176,7 +178,12 @@ def _measure_flanks(
 
 @inner_kernel
 def _is_long_edge(
-    xyz: np.ndarray, edges: np.ndarray, layout: ImageLayout, row_index: int, pixel: int, step: int
+    levelled: np.ndarray,
+    edges: np.ndarray,
+    layout: ImageLayout,
+    row_index: int,
+    pixel: int,
+    step: int,
 ) -> bool:
     """Return whether the rise at `pixel` continues through the adjacent rows for a long distance.
 
@@ -196,18 +203,21 @@ def _is_long_edge(
                 other = step * edges[row, offset - width * (offset >= width)] - 1
                 if other < 0 or other == end:
                     continue
-                run = np.sqrt(_compute_squared_distance(xyz, other, end))
-                if abs(xyz[2, other] - xyz[2, end]) < _MAX_LINK_RISE + _MAX_KERB_SLOPE * run:
+                run = np.sqrt(_compute_squared_distance(levelled, other, end))
+                if (
+                    abs(levelled[2, other] - levelled[2, end])
+                    < _MAX_LINK_RISE + _MAX_KERB_SLOPE * run
+                ):
                     end, last_row, count = other, row, count + 1
                     break
             row += direction
-    length = np.sqrt(_compute_squared_distance(xyz, end, other_end))
+    length = np.sqrt(_compute_squared_distance(levelled, end, other_end))
     return count >= (3 if layout.rows_per_beam >= 4 else 5) and length > _MIN_KERB_LENGTH
 
 
 @inner_kernel
 def _is_extended(
-    xyz: np.ndarray,
+    levelled: np.ndarray,
     categories: np.ndarray,
     layout: ImageLayout,
     top: int,
@@ -219,13 +229,13 @@ def _is_extended(
 
     `visited` holds the number of the last call that reached each pixel, then the call count.
     """
-    z, width, mark = xyz[2], layout.width, visited[-1] + 1
+    z, width, mark = levelled[2], layout.width, visited[-1] + 1
     min_level = base + 0.75 * (z[top] - base)
     stack[0], visited[top], visited[-1], size = top, mark, mark, 1
     while size:
         size -= 1
         pixel: Any = np.int64(stack[size])
-        if _compute_squared_distance(xyz, pixel, top) > _MIN_KERB_LENGTH**2:
+        if _compute_squared_distance(levelled, pixel, top) > _MIN_KERB_LENGTH**2:
             return True
         row, column = pixel // width, pixel % width
         for offset in range(-2, 3):
@@ -236,7 +246,7 @@ def _is_extended(
                     and visited[other] != mark
                     and categories[other] >= PAVED
                     and abs(z[other] - z[pixel]) < _MAX_LINK_RISE
-                    and _compute_squared_distance(xyz, pixel, other) < _MAX_LINK_DISTANCE**2
+                    and _compute_squared_distance(levelled, pixel, other) < _MAX_LINK_DISTANCE**2
                 ):
                     visited[other], stack[size] = mark, other
                     size += 1

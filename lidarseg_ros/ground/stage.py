@@ -1,4 +1,7 @@
-"""The ground stage: the surface, and the shape of what stands on it. It changes no label."""
+"""The ground stage: the surface, and the shape of what stands on it. It changes no label.
+
+`levelled` (4, P) holds the pixels' x, y and z in the level frame, and their horizontal distance.
+"""
 
 import numpy as np
 
@@ -26,25 +29,25 @@ def compute_level_frame(scan: ScanData) -> np.ndarray:
 def estimate_ground(scan: ScanData, table: ClassTable, max_step: float | None) -> None:
     """Assign `surface`, `obstacle_levels` and `pixel_shapes`."""
     sensor_height = float(scan.level_from_rays[2, 3])
-    xyz = np.empty((3, len(scan.pixel_sites)), f32)
+    levelled = np.empty((4, len(scan.pixel_sites)), f32)
     layout = ImageLayout.from_image(scan.image, sensor_height)
     categories = np.empty(len(scan.pixel_sites), np.uint8)
     _level_pixels(
         scan.image.points.ravel(), flatten_matrix(scan.level_from_rays), scan.pixel_sites,
-        scan.site_classes, table.categories, xyz, categories,
+        scan.site_classes, table.categories, levelled, categories,
     )  # fmt: skip
     shapes = np.zeros(len(categories), np.uint8)
     if len(noise := np.flatnonzero(categories == NOISE)):
-        solid = noise[find_solid_pixels(noise, xyz, categories, layout)]
+        solid = noise[find_solid_pixels(noise, levelled, categories, layout)]
         shapes[solid], categories[solid] = IS_SOLID, SOLID
     if not table.has_ground:  # the lowest points of any class stand in for it
         categories[categories == SOLID] = PAVED
-    scan.obstacle_levels = find_protrusions(xyz, categories, layout)
-    categories[xyz[2] > scan.obstacle_levels] = SOLID
-    scan.surface, cells = fit_surface(xyz, categories, sensor_height)
+    scan.obstacle_levels = find_protrusions(levelled, categories, layout)
+    categories[levelled[2] > scan.obstacle_levels] = SOLID
+    scan.surface, cells = fit_surface(levelled, categories, sensor_height)
     max_step = max_step or get_default_max_step(sensor_height)
     scan.pixel_shapes = shapes | find_step_pixels(
-        xyz, categories, scan.surface[0].take(cells), layout.width, sensor_height, max_step
+        levelled, categories, scan.surface[0].take(cells), layout.width, sensor_height, max_step
     )
 
 
@@ -55,14 +58,23 @@ def _level_pixels(
     pixel_sites: np.ndarray,
     site_classes: np.ndarray,
     class_categories: np.ndarray,
-    xyz: np.ndarray,
+    levelled: np.ndarray,
     categories: np.ndarray,
 ) -> None:
     for axis in range(3):
-        a, b, c, d, row = m[4 * axis], m[4 * axis + 1], m[4 * axis + 2], m[4 * axis + 3], xyz[axis]
+        a, b, c, d, row = (
+            m[4 * axis],
+            m[4 * axis + 1],
+            m[4 * axis + 2],
+            m[4 * axis + 3],
+            levelled[axis],
+        )
         for i in range(len(row)):
             x, y, z = load_point(values, i)
             row[i] = a * x + b * y + c * z + d
+    xs, ys, distances = levelled[0], levelled[1], levelled[3]
+    for i in range(len(distances)):
+        distances[i] = np.sqrt(xs[i] * xs[i] + ys[i] * ys[i])
     for i in range(len(categories)):
         category = class_categories[np.uint32(site_classes[np.uint32(max(pixel_sites[i], 0))])]
         categories[i] = category * (pixel_sites[i] >= 0)

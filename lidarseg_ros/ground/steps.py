@@ -38,18 +38,17 @@ def get_default_max_step(sensor_height: float) -> float:
 
 
 def find_step_pixels(
-    xyz: np.ndarray,
+    levelled: np.ndarray,
     categories: np.ndarray,
     levels: np.ndarray,
     width: int,
     sensor_height: float,
     max_step: float,
 ) -> np.ndarray:
-    """Return each pixel's flags. `xyz` (3, P) is levelled; `levels` (P,) is the surface's z."""
+    """Return each pixel's flags. `levelled` is as in `stage`; `levels` (P,) is the surface's z."""
     flags, height = np.zeros(len(categories), np.uint8), len(categories) // width
-    distances = np.sqrt(xyz[0] * xyz[0] + xyz[1] * xyz[1])
     _walk_columns(
-        distances, xyz[2], categories, levels, f32(sensor_height), f32(max_step),
+        levelled[3], levelled[2], categories, levels, f32(sensor_height), f32(max_step),
         np.empty((2, height), f32), np.empty(height, np.uint32), flags,
     )  # fmt: skip
     return flags
@@ -101,13 +100,28 @@ def _walk_columns(
                 if categories[pixel] >= PAVED and own_r - r[i] < STEPS.max_rise_run:
                     flags[pixel] |= IS_RISE * (_measure_step(r, z, count, i, j) > max_step)
             elif own_r > r[i] and abs(z[i] - levels[pixels[i]]) < STEPS.max_anchor_depth:
-                if _is_reflection(r, z, count, i, j, sensor_height):
-                    for k in range(j, count):
-                        if z[k] > z[i] - max_step / 2:
-                            break
-                        flags[pixels[k]] |= IS_REFLECTION
-                elif not flags[pixels[i]] & IS_RISE:
-                    flags[pixels[i]] |= IS_EDGE * (_measure_step(r, z, count, i, j) > max_step)
+                _mark_drop(r, z, pixels[:count], i, j, sensor_height, max_step, flags)
+
+
+@inner_kernel
+def _mark_drop(
+    r: np.ndarray,
+    z: np.ndarray,
+    pixels: np.ndarray,
+    edge: int,
+    low: int,
+    sensor_height: np.float32,
+    max_step: np.float32,
+    flags: np.ndarray,
+) -> None:
+    """Flag the returns from `low` on as a reflection, or else return `edge` as that of a drop."""
+    if _is_reflection(r, z, len(pixels), edge, low, sensor_height):
+        for k in range(low, len(pixels)):
+            if z[k] > z[edge] - max_step / 2:
+                break
+            flags[pixels[k]] |= IS_REFLECTION
+    elif not flags[pixels[edge]] & IS_RISE:
+        flags[pixels[edge]] |= IS_EDGE * (_measure_step(r, z, len(pixels), edge, low) > max_step)
 
 
 @inner_kernel

@@ -47,18 +47,18 @@ def build_level_surface() -> np.ndarray:
 
 
 def fit_surface(
-    xyz: np.ndarray, categories: np.ndarray, sensor_height: float
+    levelled: np.ndarray, categories: np.ndarray, sensor_height: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the surface under the ground among the levelled points `xyz`, and their flat cells."""
+    """Return the surface under the ground among `levelled`, and their flat cells."""
     cells, indices = (
         _CELL_DEFAULTS.repeat(_RINGS * _SECTORS, axis=1),
-        np.empty(xyz.shape[1], np.uint32),
+        np.empty(levelled.shape[1], np.uint32),
     )
-    _measure_cells(xyz, categories, indices, *cells)
-    levels, tops, slopes = cells[:3].reshape(3, _RINGS, _SECTORS)
+    _measure_cells(levelled, categories, indices, *cells)
+    levels, max_z, slopes = cells[:3].reshape(3, _RINGS, _SECTORS)
     levels[0] = 0
     state = _SECTOR_DEFAULTS.repeat(_SECTORS, axis=1)
-    _reject_implausible_cells(levels, tops, slopes, f32(sensor_height), *state)
+    _reject_implausible_cells(levels, max_z, slopes, f32(sensor_height), *state)
     surface = build_level_surface()
     levels, highest = surface.reshape(2, _RINGS, _SECTORS)
     levels[:] = _fill_empty_cells(cells[0].reshape(_RINGS, _SECTORS))
@@ -71,45 +71,45 @@ def fit_surface(
 
 @kernel
 def _measure_cells(
-    xyz: np.ndarray,
+    levelled: np.ndarray,
     categories: np.ndarray,
     cells: np.ndarray,
     levels: np.ndarray,
-    tops: np.ndarray,
+    max_z: np.ndarray,
     slopes: np.ndarray,
     lowest: np.ndarray,
     counts: np.ndarray,
-    vacant_tops: np.ndarray,
+    vacant_max_z: np.ndarray,
 ) -> None:
     """Set each cell's level or NaN, its highest ground z, and its permitted slope.
 
     The highest z of a cell with only solid points is NaN; that of an empty cell is -infinity.
     """
-    z = xyz[2]
+    z = levelled[2]
     for i in range(len(cells)):
-        ring, sector = _get_grid_position(xyz[0, i], xyz[1, i])
+        ring, sector = _get_grid_position(levelled[0, i], levelled[1, i])
         cells[i] = np.int32(ring + f32(0.5)) * _SECTORS + np.int32(sector + f32(0.5)) % _SECTORS
     for i in range(len(cells)):
         cell = cells[i]
         if categories[i] >= PAVED:
-            lowest[cell], tops[cell] = min(lowest[cell], z[i]), max(tops[cell], z[i])
+            lowest[cell], max_z[cell] = min(lowest[cell], z[i]), max(max_z[cell], z[i])
             if categories[i] == VEGETATED:
                 slopes[cell] = _MAX_VEGETATED_SLOPE
         elif categories[i] == SOLID:
-            vacant_tops[cell] = np.nan
+            vacant_max_z[cell] = np.nan
     for i in range(len(cells)):
         if categories[i] >= PAVED and z[i] < lowest[cells[i]] + f32(_CELL_THICKNESS):
             levels[cells[i]] += z[i]
             counts[cells[i]] += f32(1)
     for index in range(len(levels)):
         levels[index] /= counts[index]
-        tops[index] = vacant_tops[index] if counts[index] == 0 else tops[index]
+        max_z[index] = vacant_max_z[index] if counts[index] == 0 else max_z[index]
 
 
 @kernel
 def _reject_implausible_cells(
     levels: np.ndarray,
-    tops: np.ndarray,
+    max_z: np.ndarray,
     slopes: np.ndarray,
     sensor_height: np.float32,
     bounds: np.ndarray,
@@ -129,10 +129,10 @@ def _reject_implausible_cells(
         for s in range(_SECTORS):
             minimum = sensor_height + horizons[s] * radius - f32(_HORIZON_MARGIN)
             if row[s] < minimum:
-                row[s] = tops[ring, s] if tops[ring, s] > minimum else f32(np.nan)
+                row[s] = max_z[ring, s] if max_z[ring, s] > minimum else f32(np.nan)
             maximum = row[s] + f32(_MAX_CELL_EXTENT) + f32(2) * slope[s] * depth
             for other in (ring - 1, ring, min(ring + 1, _RINGS - 1)):  # a wall may be on a border
-                row[s] = f32(np.nan) if tops[other, s] > maximum else row[s]
+                row[s] = f32(np.nan) if max_z[other, s] > maximum else row[s]
             nearest = max(inner[(s - 1) % _SECTORS], inner[s], inner[(s + 1) % _SECTORS])
             bounds[s] += gap_slopes[s] * depth
             bound = max(bounds[s], nearest + slope[s] * depth)
@@ -149,7 +149,7 @@ def _reject_implausible_cells(
             if is_accepted:  # the bound falls gradually, so that a ditch does not hide its far side
                 bounds[s] = max(accepted[s], bounds[s] - f32(_BOUND_DECAY) * depth)
                 gap_slopes[s] = _MAX_GAP_SLOPE
-            elif tops[ring, s] != -np.inf:
+            elif max_z[ring, s] != -np.inf:
                 gap_slopes[s] = _MAX_HIDDEN_SLOPE
             horizons[s] = max(horizons[s], (accepted[s] - sensor_height) / radius)
             row[s], inner[s] = row[s] if is_accepted else f32(np.nan), accepted[s]

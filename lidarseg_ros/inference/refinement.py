@@ -24,9 +24,9 @@ _MAX_INSTANCES = 0xFFFF
 
 def get_macro_groups(classes: Sequence[SemanticClass]) -> np.ndarray:
     """Return each class's index in `MACRO_CLASSES`, or -1. The network sees only these."""
-    names, owners = get_macro_indices(classes, None)
+    names, macro_indices = get_macro_indices(classes, None)
     return np.array([[*MACRO_CLASSES].index(n) if n in MACRO_CLASSES else -1 for n in names])[
-        owners
+        macro_indices
     ]
 
 

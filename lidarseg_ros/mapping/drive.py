@@ -8,7 +8,7 @@ import numpy as np
 from lidarseg_ros.errors import LidarsegError
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.labeller import Labeller
-from lidarseg_ros.mapping.parts import PlacedScan, ScanRecord, split_into_parts
+from lidarseg_ros.mapping.parts import PosedScan, ScanRecord, split_into_parts
 from lidarseg_ros.mapping.spool import ScanSpool, SpooledScan
 from lidarseg_ros.mapping.track_table import TrackTable
 from lidarseg_ros.result import Result
@@ -49,7 +49,7 @@ class LabelledDrive:
         self.records.append(ScanRecord.from_scan(number, scan, processed))
         return result, processed
 
-    def split_into_parts(self) -> list[list[PlacedScan]]:
+    def split_into_parts(self) -> list[list[PosedScan]]:
         """Return the scans by world frame. Parts are never overlaid, and a warning says so."""
         if not self.records:
             raise LidarsegError("no scan has a valid point")

@@ -9,7 +9,7 @@ from lidarseg_ros.fusion.bayes_filter import SemanticMap
 from lidarseg_ros.fusion.posterior import FUSION
 from lidarseg_ros.mapping.carving import count_free_scans
 from lidarseg_ros.mapping.drive import LabelledDrive
-from lidarseg_ros.mapping.parts import PlacedScan
+from lidarseg_ros.mapping.parts import PosedScan
 from lidarseg_ros.mapping.spool import SpooledScan
 from lidarseg_ros.mapping.voxels import VoxelGrid
 from lidarseg_ros.model.class_table import NOISE, SOLID, ClassTable
@@ -41,7 +41,7 @@ class HindsightMap:
     def __init__(
         self,
         drive: LabelledDrive,
-        scans: Sequence[PlacedScan],
+        scans: Sequence[PosedScan],
         voxel_size: float,
         track_progress: Progress = lambda items, description: items,
     ) -> None:
@@ -62,7 +62,7 @@ class HindsightMap:
         label, probability = self._grid.compute_labels(np.arange(len(self._grid.voxels)))
         return SemanticMap(self._grid.compute_positions(), label.astype(np.uint32), probability)
 
-    def label_scan(self, placed: PlacedScan) -> HindsightLabels:
+    def label_scan(self, placed: PosedScan) -> HindsightLabels:
         """Return the labels of one of `scans`."""
         scan = self._read_scan(placed)
         is_static = self._find_static_points(scan, placed)
@@ -115,7 +115,7 @@ class HindsightMap:
         categories = self._categories[scan.label]
         return (categories == SOLID) | ((categories > SOLID) & scan.is_elevated)
 
-    def _find_static_points(self, scan: SpooledScan, placed: PlacedScan) -> np.ndarray:
+    def _find_static_points(self, scan: SpooledScan, placed: PosedScan) -> np.ndarray:
         is_static = (self._categories[scan.label] > NOISE) & ~self._is_dynamic[scan.track]
         # A track is decided as a whole, so that no holes are carved through its windows.
         indices = np.flatnonzero(self._find_obstacles(scan) & (scan.track == 0))
@@ -123,12 +123,12 @@ class HindsightMap:
         is_static[indices] = ~self._is_transient[rows]
         return is_static
 
-    def _read_scans(self, description: str) -> Iterator[tuple[SpooledScan, PlacedScan]]:
+    def _read_scans(self, description: str) -> Iterator[tuple[SpooledScan, PosedScan]]:
         scans = [placed for placed in self.scans if not placed.is_skewed]
         for placed in self._track_progress(scans, description):
             yield self._read_scan(placed), placed
 
-    def _read_scan(self, placed: PlacedScan) -> SpooledScan:
+    def _read_scan(self, placed: PosedScan) -> SpooledScan:
         """Return the scan with each track's pooled label on its points."""
         scan = self._spool.read_scan(placed.record.number)
         indices = np.flatnonzero(self._track_label[scan.track])
@@ -137,7 +137,7 @@ class HindsightMap:
         return scan
 
 
-def _insert_scan(grid: VoxelGrid, scan: SpooledScan, placed: PlacedScan, mask: np.ndarray) -> None:
+def _insert_scan(grid: VoxelGrid, scan: SpooledScan, placed: PosedScan, mask: np.ndarray) -> None:
     xyz = scan.xyz.compress(mask, axis=0)
     weight = 1 / (np.sqrt(np.einsum("ij,ij->i", xyz, xyz)) + np.float32(FUSION.range_offset))
     label, probability = scan.label[mask], scan.probability[mask]

@@ -12,7 +12,7 @@ from lidarseg_ros.io.atomic import commit_output, stage_output
 from lidarseg_ros.io.cloud_writer import check_cloud_output, write_staged_cloud
 from lidarseg_ros.io.overwrite import SIGNATURE, check_output
 from lidarseg_ros.mapping.hindsight import HindsightMap
-from lidarseg_ros.mapping.parts import PlacedScan
+from lidarseg_ros.mapping.parts import PosedScan
 from lidarseg_ros.model.classes import SemanticClass, build_colour_table
 
 TRAJECTORY_SUFFIX = ".tum"  # appended, so that maps that differ in format do not share a file
@@ -75,7 +75,7 @@ def _build_fields(
     return dict(zip("xyz", points.T, strict=True)) | values
 
 
-def _write_trajectory(path: Path, scans: Sequence[PlacedScan]) -> None:
+def _write_trajectory(path: Path, scans: Sequence[PosedScan]) -> None:
     """A file describes one frame id: that of the first scan."""
     scans = [scan for scan in scans if scan.record.frame == scans[0].record.frame]
     poses, stamps = np.array([scan.pose for scan in scans]), [scan.record.stamp for scan in scans]

@@ -44,7 +44,7 @@ class ScanRecord(NamedTuple):
         )
 
 
-class PlacedScan(NamedTuple):
+class PosedScan(NamedTuple):
     """A scan with its 4x4 poses in the world frame of its part."""
 
     record: ScanRecord
@@ -53,13 +53,13 @@ class PlacedScan(NamedTuple):
     is_skewed: bool  # de-skewing needs a velocity, which the first scan after a reset lacks
 
 
-def split_into_parts(records: Sequence[ScanRecord]) -> list[list[PlacedScan]]:
+def split_into_parts(records: Sequence[ScanRecord]) -> list[list[PosedScan]]:
     """Return the parts in the order of their first scans.
 
     All runs with given poses form one part, and so do all runs of clouds in a fixed frame. Any
     other run is a part of its own, in the frame of its first cloud.
     """
-    parts: dict[object, list[PlacedScan]] = {}
+    parts: dict[object, list[PosedScan]] = {}
     for run in _split_into_runs(records):
         key: object
         clouds = np.array([record.rays_from_cloud for record in run])
@@ -78,7 +78,7 @@ def split_into_parts(records: Sequence[ScanRecord]) -> list[list[PlacedScan]]:
         first_step = np.linalg.norm(local[:2, :3, 3][-1] - local[0, :3, 3])
         is_skewed = run[0].has_times and first_step > _MAX_SKEW
         parts.setdefault(key, []).extend(
-            PlacedScan(record, rays[i], poses[i], bool(is_skewed and i == 0))
+            PosedScan(record, rays[i], poses[i], bool(is_skewed and i == 0))
             for i, record in enumerate(run)
         )
     return [sorted(part, key=lambda scan: scan.record.number) for part in parts.values()]

@@ -71,12 +71,14 @@ def get_macro_indices(
             raise ValueError("macro_classes: " + format_unknown_name("class", name, names))
         if members.count(name) > 1:
             raise ValueError(f"macro_classes: {name!r} is in two of them")
-    owner = {name: macro for macro, group in (groups or MACRO_CLASSES).items() for name in group}
+    macro_by_class = {
+        name: macro for macro, group in (groups or MACRO_CLASSES).items() for name in group
+    }
     if not groups:
-        owner |= {f"moving-{name}": macro for name, macro in owner.items()}
-    owners = [owner.get(name, name) for name in names]
-    macros = list(dict.fromkeys(owners))
-    return macros, np.array([macros.index(macro) for macro in owners])
+        macro_by_class |= {f"moving-{name}": macro for name, macro in macro_by_class.items()}
+    class_macros = [macro_by_class.get(name, name) for name in names]
+    macros = list(dict.fromkeys(class_macros))
+    return macros, np.array([macros.index(macro) for macro in class_macros])
 
 
 def build_colour_table(classes: Sequence[SemanticClass]) -> np.ndarray:

@@ -53,7 +53,7 @@ class MeteorNet(PointNetwork):
         self.head = nn.Linear(128, classes)
 
     def forward(self, image: Tensor, sites: Tensor) -> Tensor:
-        levels = [(sites.cpu().numpy(), self.features_of(sites))]
+        levels = [(sites.cpu().numpy(), self.gather_features(sites))]
         for depth, (down, radius) in enumerate(zip(self.down, _RADII, strict=True)):
             points, x = levels[-1]
             centres = sample_farthest_points(points, _DOWNSAMPLING_RATIO)

@@ -77,7 +77,10 @@ class RandLANet(PointNetwork):
         # After one shuffle, every prefix is a random sample.
         order = np.random.default_rng(0).permutation(len(sites))
         sites = sites[self.tensor(order)]
-        positions, x = get_batch_positions(sites.cpu().numpy()), self.stem(self.features_of(sites))
+        positions, x = (
+            get_batch_positions(sites.cpu().numpy()),
+            self.stem(self.gather_features(sites)),
+        )
         skips: list[Tensor] = []
         parents = []
         for down in self.down:

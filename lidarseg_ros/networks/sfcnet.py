@@ -52,7 +52,7 @@ class SFCNet(PointNetwork):
         rules = partial(Rules, device=sites.device)
         level = finest = Frusta.from_sites(sites.cpu().numpy(), *image.shape[2:])
         finest_rules = rules(finest.find_tap_indices(finest))
-        outputs = [self.stem(self.features_of(sites), finest_rules)]
+        outputs = [self.stem(self.gather_features(sites), finest_rules)]
         outputs.append(x := self.stages[0](outputs[0], finest_rules))
         for depth, size in enumerate(_UP_KERNELS):
             kept, coarse = level.downsample()

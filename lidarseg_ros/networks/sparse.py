@@ -24,7 +24,7 @@ class PointNetwork(Network):
         super().__init__()
         self.standardise = nn.BatchNorm1d(5, affine=False)
 
-    def features_of(self, sites: Tensor) -> Tensor:
+    def gather_features(self, sites: Tensor) -> Tensor:
         return self.standardise(sites[:, FEATURES])
 
     def tensor(self, array: np.ndarray) -> Tensor:

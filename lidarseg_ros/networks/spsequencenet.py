@@ -96,7 +96,7 @@ class SpSequenceNet(PointNetwork):
         device, skips = sites.device, []
         level_rules = Rules(level.find_tap_indices(), device)
         x = self._apply_attention(
-            self.stem(self.features_of(sites[self.tensor(first_sites)]), level_rules), level
+            self.stem(self.gather_features(sites[self.tensor(first_sites)]), level_rules), level
         )
         for halve, down in zip(self.halve, self.down, strict=True):
             coarse, children, parents = level.downsample()

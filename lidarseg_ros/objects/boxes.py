@@ -43,7 +43,7 @@ def infer_transposition(extent: complex, sight: complex, width: float) -> bool:
 
 
 @inner_kernel
-def is_length_refuted(extent: complex, is_transposed: bool, width: float) -> bool:
+def is_width_too_large(extent: complex, is_transposed: bool, width: float) -> bool:
     """Return whether the side that was taken for the class's `width` is clearly the length."""
     sides = orient_size((extent.real, extent.imag), is_transposed)
     return sides.imag > _MAX_END_WIDTH_RATIO * max(width, sides.real)

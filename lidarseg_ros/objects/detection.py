@@ -46,7 +46,7 @@ GROUP_DTYPE = np.dtype(
         ("max_size", np.complex128),
         ("box_axis", np.complex128),
         ("track", np.int64),  # the index of the track that gave the box, or -1
-        ("owner", np.int64),  # the index of the cluster that absorbed it, or its own
+        ("parent_index", np.int64),  # the index of the cluster that absorbed it, or its own
     ],
     align=True,
 )
@@ -68,15 +68,15 @@ def detect_objects(clusters: Clusters, table: ClassTable, tracks: np.ndarray) ->
     fit_axes(cells, fragments, sample)
     _merge_fragments(fragments, cells, tracks, table.rows)
 
-    owners = fragments["owner"]
-    is_owner = owners == np.arange(len(owners))
-    votes = clusters.votes[is_owner]
-    numbers = np.append(is_owner.cumsum()[owners] - 1, len(votes))
-    np.add.at(votes, numbers[:-1][~is_owner], clusters.votes[~is_owner])
+    parent_indices = fragments["parent_index"]
+    is_root = parent_indices == np.arange(len(parent_indices))
+    votes = clusters.votes[is_root]
+    numbers = np.append(is_root.cumsum()[parent_indices] - 1, len(votes))
+    np.add.at(votes, numbers[:-1][~is_root], clusters.votes[~is_root])
     cell_detections = numbers.take(clusters.cell_clusters)
     groups, cells = _group_cells(clusters.cells, cell_detections, votes, table)
-    is_unchanged = fragments["weight"][is_owner] > _MIN_UNCHANGED_FRACTION * groups["weight"]
-    groups["axis"] = fragments["axis"][is_owner] * is_unchanged
+    is_unchanged = fragments["weight"][is_root] > _MIN_UNCHANGED_FRACTION * groups["weight"]
+    groups["axis"] = fragments["axis"][is_root] * is_unchanged
     fit_axes(cells, groups, sample)
     return Detections(groups, cells, votes, cell_detections.take(clusters.point_cells))
 
@@ -119,13 +119,13 @@ def _sum_cells(cells: np.ndarray, cell_groups: np.ndarray, groups: np.ndarray) -
 def _merge_fragments(
     groups: np.ndarray, cells: np.ndarray, tracks: np.ndarray, classes: np.ndarray
 ) -> None:
-    """Set each group's `owner`: the first in whose box it lies, and whose class's size it fits."""
+    """Set `parent_index` to the first group whose box and class size a group fits in."""
     for i in range(len(groups)):
         group, prior = groups[i], classes[groups[i].class_index]
         own_cells = cells[group.start : group.stop]
         is_upright = prior.is_person and group.top > _MIN_UPRIGHT_TOP
         margin = 0.0 if is_upright else _FRAGMENT_MARGIN
-        group.owner, group.track, nearest = i, -1, margin
+        group.parent_index, group.track, nearest = i, -1, margin
         for t in range(len(tracks)):
             track = tracks[t]
             distance = get_box_distance(group.centroid, track.centre, track.axis, track.size)
@@ -133,22 +133,22 @@ def _merge_fragments(
                 group.track, nearest = t, distance
 
         for j in range(i):
-            owner, kind = groups[j], classes[groups[j].class_index].kind
-            distance = get_box_distance(group.centroid, owner.centre, owner.box_axis, owner.size)
-            if owner.owner != j or distance > margin:
+            parent, kind = groups[j], classes[groups[j].class_index].kind
+            distance = get_box_distance(group.centroid, parent.centre, parent.box_axis, parent.size)
+            if parent.parent_index != j or distance > margin:
                 continue
-            if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != owner.track:
+            if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != parent.track:
                 centre = tracks[group.track].centre  # two objects cannot overlap this far
-                if get_box_distance(centre, owner.centre, owner.box_axis, owner.size) > 0:
+                if get_box_distance(centre, parent.centre, parent.box_axis, parent.size) > 0:
                     continue
             if is_upright and (kind == PEDESTRIAN or (kind == VEHICLE and distance > -0.2)):
                 continue
-            lower, upper = measure_bounds(own_cells, owner.box_axis)
-            lower = complex(min(lower.real, owner.lower.real), min(lower.imag, owner.lower.imag))
-            upper = complex(max(upper.real, owner.upper.real), max(upper.imag, owner.upper.imag))
-            excess = upper - lower - owner.max_size
+            lower, upper = measure_bounds(own_cells, parent.box_axis)
+            lower = complex(min(lower.real, parent.lower.real), min(lower.imag, parent.lower.imag))
+            upper = complex(max(upper.real, parent.upper.real), max(upper.imag, parent.upper.imag))
+            excess = upper - lower - parent.max_size
             if excess.real < 0 and excess.imag < 0:
-                group.owner, owner.lower, owner.upper = j, lower, upper
+                group.parent_index, parent.lower, parent.upper = j, lower, upper
                 break
 
         group.box_axis = tracks[group.track].axis if group.track >= 0 else group.axis

@@ -56,24 +56,26 @@ def select_candidates(
     image, size = scan.image, len(scan.image.range)
     per_pixel = image.range, scan.pixel_classes, scan.pixel_heights, table.rows
     nodes, above = np.empty((4, size), np.int32), np.full(image.grid.width, -1, np.int32)
-    tops, spans = np.empty(size, f32), np.zeros(size, f32)
-    count = _segment_image(*per_pixel, not table.is_road_user.any(), above, nodes, tops, spans)
+    max_heights, spans = np.empty(size, f32), np.zeros(size, f32)
+    count = _segment_image(
+        *per_pixel, not table.is_road_user.any(), above, nodes, max_heights, spans
+    )
 
     points = gather_surfaces(image.points, spans, nodes[_PIXEL, :count:2])  # each stands for two
     is_free = np.zeros(len(points), bool)
     for free_space in past:
         is_free |= free_space.measure_clearances(points, scan.motion.local_from_rays)[1] > 0
-    suspects, hits = receded_counts.copy(), np.flatnonzero(receded_counts > 0)
+    motion_counts, hits = receded_counts.copy(), np.flatnonzero(receded_counts > 0)
     hits = hits[image.range.take(hits) == 0]  # between two beams; they count for the lower one
-    suspects[hits + image.beam_steps[hits // image.grid.width, 1]] = receded_counts[hits]
-    _mark_boxes(points, nodes[_PIXEL], moving_boxes, suspects)
+    motion_counts[hits + image.beam_steps[hits // image.grid.width, 1]] = receded_counts[hits]
+    _mark_boxes(points, nodes[_PIXEL], moving_boxes, motion_counts)
     is_pixel_free, purity, pixels = (
         np.zeros(size, bool),
         np.zeros(size, f32),
         np.empty(size + 1, np.int64),
     )
     count = _select_pixels(
-        nodes, is_free, suspects, *per_pixel, np.zeros((count, 3), np.int32), is_pixel_free,
+        nodes, is_free, motion_counts, *per_pixel, np.zeros((count, 3), np.int32), is_pixel_free,
         purity, pixels,
     )  # fmt: skip
     return Candidates(pixels[:count], is_pixel_free, purity, spans, points)
@@ -105,13 +107,13 @@ def _segment_image(
     is_geometric: bool,
     above: np.ndarray,
     nodes: np.ndarray,
-    tops: np.ndarray,
+    max_heights: np.ndarray,
     spans: np.ndarray,
 ) -> int:
     """Fill a column of `nodes` for each pixel above the ground, and return their count.
 
     If `is_geometric`, whatever is lower than `MAX_HEIGHT` counts as a road user. `spans` must be 0.
-    `above` (W,), filled with -1, and `tops` are scratch space.
+    `above` (W,), filled with -1, and `max_heights` are scratch space.
     """
     width, count, parents = len(above), 0, nodes[_PARENT]
     for row_start in range(0, len(ranges), width):
@@ -133,10 +135,10 @@ def _segment_image(
                 upper_pixel = np.uint32(nodes[_PIXEL, upper])
                 is_near = abs(ranges[upper_pixel] - distance) < max_step
                 if is_near and pixel - upper_pixel <= _MAX_ROW_GAP * width:
-                    top, nodes[_UPPER, count] = max(top, tops[upper]), upper_pixel
+                    top, nodes[_UPPER, count] = max(top, max_heights[upper]), upper_pixel
                     if parents[upper] != root:
                         root = join_nodes(parents, root, upper)
-            nodes[_PIXEL, count], tops[count] = pixel, top
+            nodes[_PIXEL, count], max_heights[count] = pixel, top
             spans[pixel] = top - min(heights[pixel], _MAX_CLEARANCE if own.kind > OTHER else top)
             nodes[_IS_ROAD_USER, count] = (
                 own.kind == VEHICLE
@@ -155,7 +157,7 @@ def _segment_image(
 def _select_pixels(
     nodes: np.ndarray,
     is_free: np.ndarray,
-    suspects: np.ndarray,
+    motion_counts: np.ndarray,
     ranges: np.ndarray,
     classes: np.ndarray,
     heights: np.ndarray,
@@ -165,7 +167,7 @@ def _select_pixels(
     purity: np.ndarray,
     pixels: np.ndarray,
 ) -> int:
-    """Fill the last three arrays, and return the count of `pixels`. `suspects` is overwritten.
+    """Fill the last three arrays, and return the count of `pixels`. `motion_counts` is overwritten.
 
     `counts` (nodes, 3) is scratch space, filled with 0.
     """
@@ -173,8 +175,8 @@ def _select_pixels(
         root = nodes[_PARENT, i] = np.uint32(nodes[_PARENT, np.uint32(nodes[_PARENT, i])])
         counts[root, 0] += 1
         counts[root, 1] += nodes[_IS_ROAD_USER, i]
-        counts[root, 2] += 1 if is_free[i >> 1] else suspects[np.uint32(nodes[_PIXEL, i])]
-    is_selected, count = suspects, 0
+        counts[root, 2] += 1 if is_free[i >> 1] else motion_counts[np.uint32(nodes[_PIXEL, i])]
+    is_selected, count = motion_counts, 0
     for i in range(len(counts)):
         pixel, root = np.uint32(nodes[_PIXEL, i]), np.uint32(nodes[_PARENT, i])
         total, road_user_count, free_count = f32(counts[root, 0]), counts[root, 1], counts[root, 2]

@@ -12,7 +12,7 @@ from lidarseg_ros.model.class_table import OTHER, PEDESTRIAN, ClassTable
 from lidarseg_ros.objects.boxes import (
     complete_interval,
     infer_transposition,
-    is_length_refuted,
+    is_width_too_large,
     measure_bounds,
     orient_size,
 )
@@ -200,7 +200,7 @@ def _update_boxes(
         is_transposed = track.is_transposed
         if track.hit_count == 0:
             is_transposed = infer_transposition(extent, lower + upper, prior.min_size[1])
-        elif is_length_refuted(extent, is_transposed, prior.min_size[1]):
+        elif is_width_too_large(extent, is_transposed, prior.min_size[1]):
             is_transposed = not is_transposed
         if track.moving and abs(track.velocity) > _MIN_HEADING_SPEED:
             velocity = track.velocity * track.axis.conjugate()

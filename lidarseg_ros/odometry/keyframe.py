@@ -6,7 +6,12 @@ import numpy as np
 
 from lidarseg_ros.geometry.poses import compute_relative_pose, compute_twist, measure_twist
 from lidarseg_ros.odometry.global_search import search_pose, select_hypothesis
-from lidarseg_ros.odometry.registration import Registration, evaluate_pose, is_refuted, refine_pose
+from lidarseg_ros.odometry.registration import (
+    Registration,
+    evaluate_pose,
+    is_better_pose,
+    refine_pose,
+)
 from lidarseg_ros.odometry.surfaces import SurfaceSamples
 from lidarseg_ros.scan_data import ScanData
 
@@ -58,7 +63,7 @@ class KeyframeRegistrar:
                 candidate = self._search_globally(
                     samples, _MAX_RECOVERY_YAW if is_poor else _MAX_YAW
                 )
-                result = candidate if is_refuted(samples, result, candidate, 0.0) else result
+                result = candidate if is_better_pose(samples, result, candidate, 0.0) else result
         self._inlier_ratio, self._voxel_size = result.inlier_ratio, samples.voxel_size
         self.unobserved = result.unobserved
         self._best_inlier_ratio = max(self._best_inlier_ratio, self._inlier_ratio)
@@ -67,10 +72,10 @@ class KeyframeRegistrar:
         pose[:3, :3] = left @ right  # rounding errors must not accumulate
         if given is None:
             return pose, False
-        incumbent = evaluate_pose(samples, keyframe, compute_relative_pose(origin, given))
+        current = evaluate_pose(samples, keyframe, compute_relative_pose(origin, given))
         distance = float(np.linalg.norm(result.target_from_source[:3, 3]))
         tolerance = _POSE_TOLERANCE + _RELATIVE_POSE_TOLERANCE * distance
-        return pose, is_refuted(samples, incumbent, result, tolerance)
+        return pose, is_better_pose(samples, current, result, tolerance)
 
     def add_scan(self, current: LocalScan, force_keyframe: bool) -> bool:
         """Make `current` the previous scan. Return whether it has become the keyframe too."""
@@ -99,7 +104,7 @@ class KeyframeRegistrar:
         if measure_twist(correction) > _POSE_TOLERANCE:
             return None
         standstill = evaluate_pose(samples, keyframe, np.eye(4))
-        return result if is_refuted(samples, standstill, result, 0.0) else None
+        return result if is_better_pose(samples, standstill, result, 0.0) else None
 
     def _search_globally(self, samples: SurfaceSamples, max_yaw: int) -> Registration:
         result = search_pose(samples, self.previous.scan, max_yaw)

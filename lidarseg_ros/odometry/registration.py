@@ -98,11 +98,11 @@ def count_votes(
     return azimuths[votes & first.inliers], azimuths[votes & second.inliers]
 
 
-def is_refuted(
-    samples: SurfaceSamples, incumbent: Registration, challenger: Registration, tolerance: float
+def is_better_pose(
+    samples: SurfaceSamples, current: Registration, candidate: Registration, tolerance: float
 ) -> bool:
-    """Whether `challenger` wins a clear majority, from more directions than one vehicle covers."""
-    in_favour, against = count_votes(samples, challenger, incumbent, tolerance)
+    """Whether `candidate` wins a clear majority, from more directions than one vehicle covers."""
+    in_favour, against = count_votes(samples, candidate, current, tolerance)
     min_votes = REGISTRATION.min_votes + REGISTRATION.min_vote_fraction * len(samples.points)
     if len(in_favour) < min_votes + REGISTRATION.min_vote_ratio * len(against):
         return False

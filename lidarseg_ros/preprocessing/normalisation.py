@@ -16,7 +16,7 @@ _HEIGHT_TOLERANCE, _TILT_TOLERANCE = 0.25, np.radians(4.5)
 _MIN_INTENSITY_LEVELS = 5  # distinct values; fewer mislead the network more than none do
 
 
-class Correction(NamedTuple):
+class InputNormalisation(NamedTuple):
     """z becomes `up` times the point, plus `z_offset`. Intensities at `knots` become `levels`."""
 
     up: np.ndarray
@@ -31,7 +31,7 @@ class Correction(NamedTuple):
         return mapped
 
 
-def estimate_correction(scan: ScanData, config: NormalisationConfig) -> Correction:
+def estimate_normalisation(scan: ScanData, config: NormalisationConfig) -> InputNormalisation:
     """Level the ground at `config.ground_z`, and match the intensity quantiles to the config's.
 
     Every increasing intensity scale then gives about the same image, and a coarse one gives zeros.
@@ -46,14 +46,14 @@ def estimate_correction(scan: ScanData, config: NormalisationConfig) -> Correcti
     levels = np.array([config.intensity_levels[quantile] for quantile in quantiles], np.float32)
     up, z_offset = ground.up, ground.height + config.ground_z
     if config.means is None:
-        return Correction(up, z_offset, knots, levels)
+        return InputNormalisation(up, z_offset, knots, levels)
     if abs(z_offset) < _HEIGHT_TOLERANCE and ground.tilt < _TILT_TOLERANCE:
         up, z_offset = np.array([0.0, 0, 1]), 0.0
     if knots[0] == knots[-1]:  # it was never trained without intensities, so use their mean
         knots, levels = np.array([[-2e30, -1e30], [0, config.means[4]]], np.float32)
     elif knots[-1] < 1.3 * levels[-1] and 0.5 < knots.sum() / levels.sum() < 1.5:
         knots = levels = np.array([0, 1 << 20], np.float32)
-    return Correction(up, z_offset, knots, levels)
+    return InputNormalisation(up, z_offset, knots, levels)
 
 
 def build_network_input(scan: ScanData, config: NormalisationConfig) -> np.ndarray:
@@ -61,15 +61,17 @@ def build_network_input(scan: ScanData, config: NormalisationConfig) -> np.ndarr
 
     With `config.means`, it holds those instead, unless the sensor leaves many rows empty.
     """
-    image, correction, means = scan.image, estimate_correction(scan, config), config.means
+    image, normalisation, means = scan.image, estimate_normalisation(scan, config), config.means
     height, width, _ = image.grid
     fills = means is None or np.mean((image.range.reshape(height, -1) > 0).mean(1) < 0.1) > 0.25
     offsets = np.array(
         [row * width + column for row, column in _NEIGHBOURS * bool(fills)], np.int64
     )
     channels = np.empty((len(INPUT_CHANNELS), height * width), np.float32)
-    _fill_channels(image.points, image.range, offsets, correction.up, correction.z_offset, channels)
-    channels[4] = correction.map_intensities(channels[4], channels[0])
+    _fill_channels(
+        image.points, image.range, offsets, normalisation.up, normalisation.z_offset, channels
+    )
+    channels[4] = normalisation.map_intensities(channels[4], channels[0])
     if means is not None:
         channels[:5, channels[0] == 0] = np.array(means)[:, None]
     return channels.reshape(len(INPUT_CHANNELS), height, width)

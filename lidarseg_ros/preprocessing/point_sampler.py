@@ -16,7 +16,7 @@ from lidarseg_ros.model.point_input import (
     SampledPoints,
 )
 from lidarseg_ros.preprocessing.fixed_projection import compute_columns, compute_uniform_rows
-from lidarseg_ros.preprocessing.normalisation import estimate_correction
+from lidarseg_ros.preprocessing.normalisation import estimate_normalisation
 from lidarseg_ros.scan_data import ScanData
 
 
@@ -33,7 +33,7 @@ class PointSampler:
 
     def sample_points(self, scan: ScanData, mask: np.ndarray | None = None) -> SampledPoints:
         """`mask` (N,) restricts the points of `scan` that are sampled."""
-        correction = estimate_correction(scan, self._metadata.normalisation)
+        normalisation = estimate_normalisation(scan, self._metadata.normalisation)
         valid = scan.pixels >= 0
         candidates = np.flatnonzero(valid if mask is None else valid & mask)
         xyz = scan.points[candidates, :3]
@@ -42,7 +42,7 @@ class PointSampler:
         point_rows[candidates] = inverse
 
         current, ranges = scan.points[indices], scan.spherical.range[indices]
-        current[:, 3] = correction.map_intensities(np.nan_to_num(current[:, 3]), ranges)
+        current[:, 3] = normalisation.map_intensities(np.nan_to_num(current[:, 3]), ranges)
         previous, self._history = self._history[: self._spec.scans - 1], [current]
         if scan.motion.previous_from_current is not None:
             step = np.linalg.inv(scan.motion.previous_from_current)
@@ -52,7 +52,7 @@ class PointSampler:
         points = np.concatenate(clouds)
         rows = np.zeros((len(points), POINT_COLUMN_COUNT), np.float32)
         rows[:, RANGE], rows[:, 1:5] = np.linalg.norm(points[:, :3], axis=1), points
-        rows[:, 3] = np.einsum("ij,j->i", points[:, :3], correction.up) + correction.z_offset
+        rows[:, 3] = np.einsum("ij,j->i", points[:, :3], normalisation.up) + normalisation.z_offset
         rows[:, AGE] = np.repeat(np.arange(len(clouds)), [len(cloud) for cloud in clouds])
         rows[: len(indices), ROW], rows[: len(indices), COLUMN] = _get_coordinates(
             scan, indices, self._metadata

@@ -114,9 +114,9 @@ def _has_roof_shape(xyz: np.ndarray, up: np.ndarray, height: float, radius: floa
     side = 2 * int(SEARCH_RADIUS / _CELL_SIZE) + 6
     rows, columns = ((v / f32(_CELL_SIZE) + side // 2).astype(np.intp) for v in (x, y))
     cells, cell = np.unique(rows * side + columns, return_inverse=True)
-    bottoms, tops = _compute_bounds(cell, heights, len(cells))
+    min_z, max_z = _compute_bounds(cell, heights, len(cells))
     roots = np.arange(len(cells))
-    _link_level_cells(cells, side, bottoms, tops, np.full(side * side, -1), roots)
+    _link_level_cells(cells, side, min_z, max_z, np.full(side * side, -1), roots)
 
     low, high = _compute_bounds(surface := roots[cell], heights, len(cells))
     inner, outer = _compute_bounds(surface, np.hypot(x, y), len(cells))
@@ -141,18 +141,18 @@ def _compute_bounds(groups: np.ndarray, values: np.ndarray, group_count: int) ->
 def _link_level_cells(
     cells: np.ndarray,
     side: int,
-    bottoms: np.ndarray,
-    tops: np.ndarray,
+    min_z: np.ndarray,
+    max_z: np.ndarray,
     grid: np.ndarray,
     parents: np.ndarray,
 ) -> None:
     """Change `parents` from each cell's index to its surface's root. `grid` is filled with -1."""
     for i in range(len(cells)):
-        if tops[i] - bottoms[i] < _MAX_CELL_THICKNESS:
+        if max_z[i] - min_z[i] < _MAX_CELL_THICKNESS:
             grid[cells[i]] = i
             for offset in (1, side - 1, side, side + 1):
                 j = grid[cells[i] - offset]
-                if j >= 0 and abs(tops[i] + bottoms[i] - tops[j] - bottoms[j]) < 2 * _MAX_CELL_RISE:
+                if j >= 0 and abs(max_z[i] + min_z[i] - max_z[j] - min_z[j]) < 2 * _MAX_CELL_RISE:
                     join_nodes(parents, find_root(parents, i), j)
     for i in range(len(cells)):
         parents[i] = find_root(parents, i)

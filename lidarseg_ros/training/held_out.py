@@ -82,7 +82,7 @@ def compare_models(
     ]
     if not (sets := [each for each in sets if each.scans]):
         return None
-    with hide_sensor_lines():
+    with suppress_sensor_logging():
         old, new = (
             _score_model(Segmenter(model, "none", device), sets, config.model.classes)
             for model in (before, after)
@@ -114,7 +114,7 @@ def _score_model(
 
 
 @contextmanager
-def hide_sensor_lines() -> Iterator[None]:
+def suppress_sensor_logging() -> Iterator[None]:
     """Log only warnings, since each `Segmenter` describes the sensor of each sequence."""
     logger = logging.getLogger("lidarseg_ros")
     level = logger.level

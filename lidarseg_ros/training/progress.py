@@ -18,7 +18,7 @@ from lidarseg_ros.networks import get_base_network
 from lidarseg_ros.networks.serialisation import save_weights
 from lidarseg_ros.segmenter import Segmenter
 from lidarseg_ros.training.config import TrainingConfig
-from lidarseg_ros.training.held_out import hide_sensor_lines, limit_scans
+from lidarseg_ros.training.held_out import limit_scans, suppress_sensor_logging
 from lidarseg_ros.training.module import SegmentationModule, TrainingModule
 from lidarseg_ros.training.targets import get_target_rows
 
@@ -81,5 +81,5 @@ class CheckpointCallback(Callback):
     def _compute_validation_miou(self, weights: Path, device: str) -> float:
         temporal = "convlstm" if self._trains_units else "bayes" * self._reads_history or "none"
         segmenter = Segmenter(weights, temporal, device, threads=torch.get_num_threads())
-        with hide_sensor_lines():
+        with suppress_sensor_logging():
             return evaluate_segmenter(segmenter, self._validation).confusion.compute_mean_iou()

@@ -14,7 +14,7 @@ from lidarseg_ros.errors import LidarsegError, wrap_errors
 from lidarseg_ros.io.overwrite import SIGNATURE
 from lidarseg_ros.mapping.drive import LabelledDrive
 from lidarseg_ros.mapping.hindsight import HindsightMap
-from lidarseg_ros.mapping.parts import PlacedScan
+from lidarseg_ros.mapping.parts import PosedScan
 from lidarseg_ros.objects.tracked_object import TrackedObject
 
 _SCAN_RADIUS, _MAP_RADIUS = -1.5, -0.6  # negative radii are in screen points
@@ -75,7 +75,7 @@ def _log_map(stream: rr.RecordingStream, part: HindsightMap, view_from_world: np
 def _log_scan(
     stream: rr.RecordingStream,
     drive: LabelledDrive,
-    placed: PlacedScan,
+    placed: PosedScan,
     view_from_world: np.ndarray,
 ) -> None:
     pose = view_from_world @ placed.world_from_rays

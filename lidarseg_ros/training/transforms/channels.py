@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lidarseg_ros.preprocessing.normalisation import Correction
+from lidarseg_ros.preprocessing.normalisation import InputNormalisation
 from lidarseg_ros.training.targets import Scan
 from lidarseg_ros.training.transforms.base import Random
 
@@ -28,8 +28,8 @@ class NormaliseIntensity:
             values = points[:, 3].copy()
             ordered = np.sort(values[::13])
             knots = ordered[(quantiles * (len(ordered) - 1)).astype(int)]
-            correction = Correction(np.zeros(3), 0.0, knots, levels)
-            points[:, 3] = correction.map_intensities(values, np.ones_like(values))
+            normalisation = InputNormalisation(np.zeros(3), 0.0, knots, levels)
+            points[:, 3] = normalisation.map_intensities(values, np.ones_like(values))
         else:
             points[:, 3] = 0
         return Scan(points, scan.targets)

@@ -124,17 +124,17 @@ def _find_empty_rays(
     for i in range(len(ranges)):
         occupied[cells[i]], sources[source_count] = 1, i
         source_count += (elevations[i] > f32(-0.12)) & (ranges[i] > f32(3))
-    owner = np.ones(size, np.uint8)  # 0: empty; 1: next to a return or out of view; 2 + turn
+    cell_states = np.ones(size, np.uint8)  # 0: empty; 1: next to a return or out of view; 2 + turn
     for column in range(columns):
         if occupied[column * rows : (column + 1) * rows].any():
             for cell in range(column * rows + 1, (column + 1) * rows - 1):
-                owner[cell] = occupied[cell - 1] | occupied[cell] | occupied[cell + 1]
+                cell_states[cell] = occupied[cell - 1] | occupied[cell] | occupied[cell + 1]
     result, count = np.empty((len(ranges), 4), np.float32), 0
     for turn, (cos, sin) in enumerate(((0, 1), (-1, 0), (0, -1))):
         for i in sources[:source_count]:
             cell = (cells[i] + (turn + 1) * size // 4) & (size - 1)
-            if (owner[cell] == 0 or owner[cell] == 2 + turn) and count < len(result):
-                owner[cell], scale = 2 + turn, EMPTY_RAY_RANGE / ranges[i]
+            if (cell_states[cell] == 0 or cell_states[cell] == 2 + turn) and count < len(result):
+                cell_states[cell], scale = 2 + turn, EMPTY_RAY_RANGE / ranges[i]
                 result[count, 0] = scale * (cos * points[i, 0] - sin * points[i, 1])
                 result[count, 1] = scale * (sin * points[i, 0] + cos * points[i, 1])
                 result[count, 2], result[count, 3] = scale * points[i, 2], 0
