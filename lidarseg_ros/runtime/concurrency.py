@@ -69,7 +69,7 @@ def run_partitioned(executor: Executor, task: Callable[[int, slice], T], size: i
     parts = deque(slice(size * i // count, size * (i + 1) // count) for i in range(count))
 
     def run_parts(thread_index: int, take_part: Callable[[], slice]) -> list[T]:
-        results = []
+        results: list[T] = []
         while True:
             try:
                 part = take_part()

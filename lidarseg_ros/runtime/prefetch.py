@@ -12,10 +12,7 @@ from lidarseg_ros.runtime.jit import inner_kernel
 _CACHE_LINE_BYTES = 64
 
 
-@intrinsic
-def prefetch_element(_: Any, array: Any, index: Any) -> Any:
-    """In a kernel, start to load `array[index]` of a contiguous array. Any `index` is safe."""
-
+def _define_prefetch(_: Any, array: Any, index: Any) -> Any:
     def generate_code(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
@@ -25,6 +22,10 @@ def prefetch_element(_: Any, array: Any, index: Any) -> Any:
         builder.call(function, [address, *flags])
 
     return types.void(array, types.intp), generate_code
+
+
+# In a kernel, starts to load `array[index]` of a contiguous array. Any `index` is safe.
+prefetch_element: Any = intrinsic(_define_prefetch)
 
 
 @inner_kernel
