@@ -291,3 +291,13 @@ def test_person_who_lies_down_or_is_far_away_keeps_the_label(run_tracker, person
 def test_distant_two_wheeler_is_an_object_in_a_single_livox_scan(data, segmenter):
     objects = segmenter(read_scan(data / "recordings/livox.pcd")).objects
     assert any(np.hypot(*tracked.position[:2] - [17.3, 2.2]) < 2.5 for tracked in objects)
+
+
+@pytest.mark.parametrize("side, length", [(3.6, 13.6), (-3.2, 10.0)])
+def test_articulated_lorry_is_one_object_and_the_car_behind_it_another(run_tracker, side, length):
+    trailer = Solid(BOX, 12 + length / 2, side, 2.5, length, 2.5, 2.9, TRUCK | 1 << 16, 0.3)
+    cab = create_box(13.8 + length, side, (2.2, 2.5, 3.5), TRUCK | 1 << 16)
+    outputs = run_tracker([trailer, cab, create_car(-6, side)], 12, ego_speed=9.0)
+    car, lorry = sorted(outputs[-1][0].objects, key=lambda tracked: tracked.label)
+    assert (car.label, lorry.label, lorry.moving) == (CAR, TRUCK, False)
+    assert lorry.size[0] == pytest.approx(length + 2.9, abs=1.5)

@@ -1,6 +1,6 @@
 """Detections: clusters whose fragments have been merged, each with its statistics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,14 @@ from lidarseg_ros.objects.boxes import (
     orient_size,
 )
 from lidarseg_ros.objects.clustering import Clusters
-from lidarseg_ros.runtime.jit import kernel
+from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
 _FRAGMENT_MARGIN = 0.3  # metres around a box, within which a smaller cluster is its fragment
 _MIN_UPRIGHT_TOP = 1.2  # metres; a taller person beside a box is no fragment of it
 _MIN_CONTAINER_HITS = 3  # from which a track's box is used
+# Clusters of classes that may exceed `_LONG_SIZE` also merge across a coupling, and across the gaps
+# between rays that graze their side. Metres, and metres per metre of range.
+_LONG_SIZE, _MAX_GAP, _GAP_SLOPE = 10.0, 0.8, 0.1
 _MAX_FIT_CELLS = 32
 _MIN_UNCHANGED_FRACTION = 0.85  # of a detection's weight; a cluster with more gives it its axis
 
@@ -115,6 +118,26 @@ def _sum_cells(cells: np.ndarray, cell_groups: np.ndarray, groups: np.ndarray) -
         group.ground_z /= group.point_count
 
 
+@inner_kernel
+def _is_in_box(
+    group: Any,
+    parent: Any,
+    tracks: np.ndarray,
+    classes: np.ndarray,
+    is_upright: bool,
+    margin: float,
+) -> bool:
+    kind = classes[parent.class_index].kind
+    distance = get_box_distance(group.centroid, parent.centre, parent.box_axis, parent.size)
+    if distance > margin:
+        return False
+    if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != parent.track:
+        centre = tracks[group.track].centre  # two objects cannot overlap this far
+        if get_box_distance(centre, parent.centre, parent.box_axis, parent.size) > 0:
+            return False
+    return not (is_upright and (kind == PEDESTRIAN or (kind == VEHICLE and distance > -0.2)))
+
+
 @kernel
 def _merge_fragments(
     groups: np.ndarray, cells: np.ndarray, tracks: np.ndarray, classes: np.ndarray
@@ -133,17 +156,18 @@ def _merge_fragments(
                 group.track, nearest = t, distance
 
         for j in range(i):
-            parent, kind = groups[j], classes[groups[j].class_index].kind
-            distance = get_box_distance(group.centroid, parent.centre, parent.box_axis, parent.size)
-            if parent.parent_index != j or distance > margin:
+            parent = groups[j]
+            if parent.parent_index != j:
                 continue
-            if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != parent.track:
-                centre = tracks[group.track].centre  # two objects cannot overlap this far
-                if get_box_distance(centre, parent.centre, parent.box_axis, parent.size) > 0:
-                    continue
-            if is_upright and (kind == PEDESTRIAN or (kind == VEHICLE and distance > -0.2)):
+            is_long = min(prior.max_size[0], classes[parent.class_index].max_size[0]) > _LONG_SIZE
+            is_inside = _is_in_box(group, parent, tracks, classes, is_upright, margin)
+            if not (is_inside or is_long):
                 continue
             lower, upper = measure_bounds(own_cells, parent.box_axis)
+            before, after = parent.lower - upper, lower - parent.upper
+            gap = max(before.real, before.imag, after.real, after.imag)
+            if not is_inside and gap > _MAX_GAP + _GAP_SLOPE * abs(group.centroid):
+                continue
             lower = complex(min(lower.real, parent.lower.real), min(lower.imag, parent.lower.imag))
             upper = complex(max(upper.real, parent.upper.real), max(upper.imag, parent.upper.imag))
             excess = upper - lower - parent.max_size

@@ -28,6 +28,7 @@ _HEADING_WEIGHT = 4.0  # of the velocity, relative to the fitted axis
 _MAX_SEARCH_BOXES, _SEARCH_MARGIN = 8, 0.3
 _MIN_VEHICLE_DIAGONAL, _MOTION_VOTE = 2.5, 0.2  # metres, and a probability
 _MAX_ANCHORED_SPEED, _MAX_ANCHORED_SIGMAS = 1.5, 2.0  # m/s, plus deviations of the velocity
+_MAX_GRADUAL_GROWTH = 1.5  # metres by which a detection may exceed its box before that is refitted
 _MIN_UNANCHORED_EVIDENCE = 0.02  # a velocity without it comes from a changing view
 _EXTENT_TIME, _VOTE_TIME, _SHAPE_TIME = (
     3.0,
@@ -208,7 +209,9 @@ def _update_boxes(
         size = orient_size(prior.min_size, is_transposed)
         size = complex(max(size.real, extent.real), max(size.imag, extent.imag))
 
+        growth = max(seen.real - track.size.real, seen.imag - track.size.imag)
         is_reset = track.hit_count == 0 or is_transposed != track.is_transposed
+        is_reset |= growth > _MAX_GRADUAL_GROWTH
         centre, known = track.centre * track.axis.conjugate(), 0j if is_reset else extent
         fitted = track.axis * complex(
             _update_centre(centre.real, lower.real, upper.real, known.real, size.real),
