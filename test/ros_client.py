@@ -1,6 +1,6 @@
 """Run by test_node.py in a separate process: publishes clouds, and saves the outputs.
 
-usage: ros_client.py SCENARIO DIRECTORY OUTPUT NODE_PID --ros-args ...
+usage: ros_client.py SCENARIO[,SCENARIO...] DIRECTORY OUTPUT NODE_PID --ros-args ...
 """
 
 import pickle
@@ -23,14 +23,14 @@ from lidarseg_ros.io.scans import read_scan
 from lidarseg_ros.ros.node_runner import BUILD
 from lidarseg_ros.ros.replay import ScanPublisher
 
-scenario, directory, output = sys.argv[1:4]
+scenarios, (directory, output) = sys.argv[1].split(","), sys.argv[2:4]
 MOUNTING = build_pose([1.0, 0.2, 1.5], Rotation.from_euler("z", 1.0))
 
 rclpy.init()
 node = rclpy.create_node("client")
-scans = ScanPublisher(node, with_tf=scenario == "tf")
+scans = ScanPublisher(node, with_tf="tf" in scenarios)
 best_effort_qos = QoSProfile(depth=10, reliability=ReliabilityPolicy.BEST_EFFORT)
-if scenario == "best_effort":
+if "best_effort" in scenarios:
     node.destroy_publisher(scans.clouds)
     scans.clouds = node.create_publisher(PointCloud2, "points", best_effort_qos)
 received, odometry = {}, []
@@ -39,7 +39,7 @@ node.create_subscription(
     PointCloud2,
     "points_labelled",
     lambda cloud: received.update({(cloud.header.stamp.sec, cloud.header.stamp.nanosec): cloud}),
-    best_effort_qos if scenario == "best_effort" else 10,
+    best_effort_qos if "best_effort" in scenarios else 10,
 )
 
 
@@ -52,9 +52,9 @@ def wait_until(condition, timeout, repeat=lambda: None):
 
 
 def send_pose(pose, stamp):
-    if scenario == "tf":
+    if "tf" in scenarios:
         scans.tf.publish(BUILD.build_tf(pose, stamp, ("odom", "base_link")))
-    elif scenario == "odometry":
+    elif "odometry" in scenarios:
         message = BUILD.build_odometry(pose @ np.linalg.inv(MOUNTING), stamp)
         message.child_frame_id = "base_link"
         scans.odometry.publish(message)
@@ -78,12 +78,12 @@ responses = []
 for frame in read_frames(Path(directory)):
     stamp = round((frame.stamp + 100) * 1e9)
     cloud = BUILD.build_cloud(read_scan(frame.path), stamp)
-    if scenario == "reset":
+    if "reset" in scenarios:
         wait_until(reset.service_is_ready, 30)
         response = reset.call_async(Trigger.Request())
         wait_until(response.done, 30)
         assert response.result().success
-    if scenario == "malformed":
+    if "malformed" in scenarios:
         malformed = BUILD.build_cloud(np.ones((9, 4)), 5)
         malformed.width = 1000
         scans.clouds.publish(malformed)
@@ -115,7 +115,7 @@ records[-1] |= {
     "pose": to_pose_matrix(pose.position, pose.orientation),
     "velocity": [velocity.x, velocity.y, velocity.z],
 }
-if scenario == "tf":  # only a real ROS has tf2, and with it this independent reader
+if "tf" in scenarios:  # only a real ROS has tf2, and with it this independent reader
     from sensor_msgs_py.point_cloud2 import read_points
 
     for entry, cloud in zip(records, responses, strict=True):

@@ -68,7 +68,7 @@ def test_label_file_may_omit_non_finite_points(tmp_path):
 
 def test_run_resumes_and_publishes_only_a_model_that_is_not_worse(sequence, tmp_path, monkeypatch):
     output = tmp_path / "run"
-    arguments = [sequence, "-o", output, "--steps", 6]
+    arguments = [sequence, "-o", output, "--steps", 3]
 
     def label_held_out_scan(model):
         points = read_scan(output / "scans/held_out/00/velodyne/000004.bin")

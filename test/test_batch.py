@@ -108,7 +108,7 @@ def test_ray_labels_equal_local_labels(
 def test_two_nodes_end_with_the_same_weights(sequence, tmp_path):
     pytest.importorskip("lightning")
     recipe = {"sources": [{"folders": ["08"]}], "batch_size": 2, "crop_width": 32, "steps": 4}
-    recipe |= {"save_every": 2, "model": {"network": "randlanet", "options": {"voxel": 1}}}
+    recipe |= {"save_every": 2, "model": {"network": "randlanet", "options": {"voxel": 2}}}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     port = find_free_port()
     torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"

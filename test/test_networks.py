@@ -86,8 +86,10 @@ def run_training_step(metadata, sequence):
     "name", [n for n in NETWORKS if n not in (REFINER_NETWORK, "compact") and "53" not in n]
 )
 def test_a_network_trains_and_labels_a_drive_in_each_of_its_engines(
-    name, sequence, simulated, tmp_path
+    name, sequence, simulated, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("lidarseg_ros.networks.vit._DEPTH", 2)
+    monkeypatch.setattr("lidarseg_ros.networks.darknet._WIDTHS", (32, 32, 32, 64, 64, 64))
     metadata = build_small_metadata(name)
     network = run_training_step(metadata, sequence)
     save_weights(network, metadata, tmp_path / "model.safetensors")

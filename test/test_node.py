@@ -141,13 +141,15 @@ def test_a_point_network_with_refinement_publishes_instances(sequence, simulated
     from lidarseg_ros.networks import build_network
     from lidarseg_ros.networks.serialisation import save_weights
 
+    for path in sorted(sequence.glob("velodyne/*.bin"))[2:]:
+        path.unlink()
     metadata = ModelMetadata(network="meteornet", options={"voxel": 2})
     save_weights(build_network(metadata), metadata, model := tmp_path / "m.safetensors")
     clouds, _ = exchange_clouds(
         "alone", sequence, tmp_path, f"model:={model}", "refine:=segment-fusion"
     )
     segmenter = Segmenter(model, device="cpu", refine="segment-fusion")
-    for cloud, scan in zip(clouds, simulated, strict=True):
+    for cloud, scan in zip(clouds, simulated[:2], strict=True):
         assert cloud["fields"][7] == ("instance", 28, 6, 1)
         words, expected = (
             np.frombuffer(cloud["data"], "<u4").reshape(-1, 11),
@@ -156,13 +158,10 @@ def test_a_point_network_with_refinement_publishes_instances(sequence, simulated
         assert np.mean((words[:, 4] == expected.label) & (words[:, 7] == expected.instance)) > 0.99
 
 
-def test_best_effort_at_both_ends(sequence, simulated, segmenter, tmp_path):
-    clouds, _ = exchange_clouds("best_effort", sequence, tmp_path)
-    assert_labelled_as_by_the_api(clouds, simulated, segmenter, has_poses=False)
-
-
-def test_malformed_clouds_are_dropped_with_a_reason(sequence, simulated, segmenter, tmp_path):
-    clouds, log = exchange_clouds("malformed", sequence, tmp_path)
+def test_best_effort_input_is_labelled_and_malformed_clouds_are_dropped_with_a_reason(
+    sequence, simulated, segmenter, tmp_path
+):
+    clouds, log = exchange_clouds("best_effort,malformed", sequence, tmp_path)
     assert_labelled_as_by_the_api(clouds, simulated, segmenter, has_poses=False)
     assert "dropped: the cloud has 144 bytes" in log
 

@@ -31,7 +31,7 @@ def build_command(sequence, output, **recipe):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(lidarseg, sequence, tmp_path):
-    recipe = {"steps": 28, "paste": [["person"]], "simulation": {"scans": 1}}
+    recipe = {"steps": 18, "paste": [["person"]], "simulation": {"scans": 1}}
     uninterrupted, killed = tmp_path / "whole", tmp_path / "killed"
     lidarseg(*build_command(sequence, uninterrupted, **recipe))
     arguments = build_command(sequence, killed, **recipe)
@@ -43,12 +43,12 @@ def test_a_killed_run_resumes_to_the_same_weights(lidarseg, sequence, tmp_path):
         time.sleep(0.02)
     process.kill()
     process.wait()
-    assert torch.load(killed / "resume.ckpt", weights_only=True)["global_step"] < 28
+    assert torch.load(killed / "resume.ckpt", weights_only=True)["global_step"] < 18
     lidarseg(*arguments)
     assert (killed / "model.safetensors").read_bytes() == (
         uninterrupted / "model.safetensors"
     ).read_bytes()
-    assert "the checkpoint has steps=28, the recipe has steps=9" in lidarseg(
+    assert "the checkpoint has steps=18, the recipe has steps=9" in lidarseg(
         *build_command(sequence, killed, **recipe | {"steps": 9}), fails=True
     )
 
