@@ -28,7 +28,7 @@ from lidarseg_ros.inputs import validate_scan
 from lidarseg_ros.io.kitti import read_frames
 from lidarseg_ros.io.scans import read_scan
 from lidarseg_ros.model.classes import NUSCENES, SEMANTIC_KITTI_OBJECTS
-from lidarseg_ros.objects.clustering import MAX_CLUSTERS
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.raycast import BOX, CYLINDER, ELLIPSOID, Solid
 from lidarseg_ros.simulation.sensors import SENSORS, Sensor
@@ -164,7 +164,7 @@ def test_random_points_and_labels_give_bounded_finite_output(shared_segmenter, p
         tracks = pipeline.process_scan(validate_scan(points), label, np.full(point_count, 0.9))
         assert not tracks.track_id[np.isnan(points[:, 0])].any()
         assert set(tracks.track_id.tolist()) <= {0} | {tracked.id for tracked in tracks.objects}
-        assert len(tracks.objects) <= 2 * MAX_CLUSTERS
+        assert len(tracks.objects) <= 2 * TRACKING.max_clusters
         for tracked in tracks.objects:
             assert np.isfinite(
                 [*tracked.position, *tracked.size, *tracked.velocity, tracked.yaw]

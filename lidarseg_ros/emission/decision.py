@@ -10,7 +10,7 @@ from lidarseg_ros.geometry.projection import (
     search_window,
 )
 from lidarseg_ros.geometry.spherical import f32
-from lidarseg_ros.ground.noise import MAX_NOISE_DISTANCE
+from lidarseg_ros.ground.parameters import GROUND
 from lidarseg_ros.ground.stage import IS_SOLID
 from lidarseg_ros.ground.steps import IS_REFLECTION, IS_STEP
 from lidarseg_ros.ground.surface import get_highest_level, measure_heights
@@ -136,7 +136,9 @@ def decide_points(
             is_protrusion = image.obstacle_levels[np.uint32(pixels[point])] < z[i]
             clearance = z[i] - get_highest_level(surface, scratch, indices[1], i)
             x, y, shape = block[4 * i], block[4 * i + 1], image.pixel_shapes[pixel]
-            may_be_noise = not shape & IS_SOLID and x * x + y * y < f32(MAX_NOISE_DISTANCE**2)
+            may_be_noise = not shape & IS_SOLID and x * x + y * y < f32(
+                GROUND.max_noise_distance**2
+            )
             chosen, chosen_probability = _reconcile_class(
                 classes, site, heights[i], clearance, is_protrusion, may_be_noise
             )

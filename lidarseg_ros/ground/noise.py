@@ -10,18 +10,11 @@ from typing import Any
 import numpy as np
 
 from lidarseg_ros.ground.layout import ImageLayout
+from lidarseg_ros.ground.parameters import GROUND
 from lidarseg_ros.model.class_table import NOISE, PAVED, SOLID
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-MAX_NOISE_DISTANCE = 30.0  # a particle beyond it returns too little light
 _WINDOW_COLUMNS = 2  # to each side; a wider window links the flakes of dense snow
-_LINK_TOLERANCE, _LINK_TOLERANCE_SLOPE = 0.04, 0.008  # in horizontal distance, and per metre of it
-_MAX_NOISE_PIXELS = 40  # connected; a small thing close to the sensor has more
-_FRINGE = 2.0  # tolerances around a solid thing within which no point is noise
-_MIN_SOLID_PIXELS, _MIN_SOLID_HEIGHT, _MIN_SOLID_WIDTH = 3, 0.25, 0.6
-_MIN_LINE_PIXELS, _LINE_TOLERANCE = 4, 0.12
-_MAX_LINE_SPACING = 0.15  # of the distance
-_MIN_PRECIPITATION_PIXELS = 100
 
 
 def find_solid_pixels(
@@ -48,11 +41,15 @@ def _mark_solid_pixels(
     links: np.ndarray,
     is_solid: np.ndarray,
 ) -> None:
-    is_clear = len(pixels) < _MIN_PRECIPITATION_PIXELS
+    is_clear = len(pixels) < GROUND.min_precipitation_pixels
     for i in range(len(pixels)):
         pixel, distance = pixels[i], distances[pixels[i]]
-        reach = _MAX_LINE_SPACING * distance if is_clear else _FRINGE * _compute_tolerance(distance)
-        is_solid[i] = distance > MAX_NOISE_DISTANCE
+        reach = (
+            GROUND.max_line_spacing * distance
+            if is_clear
+            else GROUND.fringe_tolerances * _compute_tolerance(distance)
+        )
+        is_solid[i] = distance > GROUND.max_noise_distance
         for other in links[: _find_links(pixel, distance, reach, distances, layout, links)]:
             is_neighbour = other != pixel and NOISE <= categories[other] <= SOLID
             is_solid[i] |= is_solid_pixel[other] or (is_clear and is_neighbour)
@@ -60,7 +57,7 @@ def _mark_solid_pixels(
 
 @inner_kernel
 def _compute_tolerance(distance: float) -> float:
-    return _LINK_TOLERANCE + _LINK_TOLERANCE_SLOPE * distance
+    return GROUND.link_tolerance + GROUND.link_tolerance_slope * distance
 
 
 @inner_kernel
@@ -100,18 +97,18 @@ def _is_on_line(
                 break
             run, rise = distances[other] - distances[last], z[other] - z[last]
             is_solid_or_noise = NOISE <= categories[other] <= SOLID
-            if not is_solid_or_noise or abs(run) > _MAX_LINE_SPACING * distances[last]:
+            if not is_solid_or_noise or abs(run) > GROUND.max_line_spacing * distances[last]:
                 continue  # this beam has missed it
             if previous >= 0:
                 last_run, last_rise = distances[last] - distances[previous], z[last] - z[previous]
                 # Compare the distance with that at which this ray meets the line so far.
                 ray_slope = (z[other] - layout.sensor_height) / distances[other]
                 error = (rise * last_run - last_rise * run) / (ray_slope * last_run - last_rise)
-                if not abs(error) < _LINE_TOLERANCE or abs(run) < _LINK_TOLERANCE:
+                if not abs(error) < GROUND.line_tolerance or abs(run) < GROUND.link_tolerance:
                     break
                 count += 1 + (previous == seed)
             previous, last = last, other
-    return count >= _MIN_LINE_PIXELS
+    return count >= GROUND.min_line_pixels
 
 
 @kernel
@@ -148,7 +145,9 @@ def _fill_surfaces(
                 if is_pending[other]:
                     members[count], is_pending[other] = other, False
                     count += 1
-            is_large = top - bottom > _MIN_SOLID_HEIGHT or length > _MIN_SOLID_WIDTH
-            is_surface |= (is_large and count >= _MIN_SOLID_PIXELS) or count >= _MAX_NOISE_PIXELS
+            is_large = top - bottom > GROUND.min_solid_height or length > GROUND.min_solid_width
+            is_surface |= (
+                is_large and count >= GROUND.min_solid_pixels
+            ) or count >= GROUND.max_noise_pixels
         for pixel in members[:count]:
             is_solid[pixel] = is_surface

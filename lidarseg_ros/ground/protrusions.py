@@ -12,20 +12,11 @@ import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.ground.layout import ImageLayout
+from lidarseg_ros.ground.parameters import GROUND
 from lidarseg_ros.model.class_table import INVALID, PAVED, VEGETATED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-_MIN_RISE, _MAX_RISE = 0.05, 1.2  # between adjacent pixels, at the start of a run
-_MAX_DISTANCE = 35.0  # from the sensor
-_MAX_RUN_LENGTH = 2.2
 _FLANK_SIZE = 3  # pixels on each side of a run that describe the ground
-_MIN_CLEARANCE = 0.06  # of a run's top above the higher flank, on smooth paved ground
-_ROUGHNESS_GAIN = 2.0  # further clearance per mean height difference between flank pixels
-_VEGETATED_CLEARANCE = 0.15  # further clearance in grass
-_FOOT_FRACTION = 0.7  # of the clearance; lower points of a run stay ground
-_MAX_KERB_HEIGHT = 0.2
-_MIN_KERB_LENGTH, _MAX_KERB_SLOPE = 2.5, 0.08
-_MAX_LINK_DISTANCE, _MAX_LINK_RISE = 0.6, 0.05  # between pixels of one raised surface
 
 
 def find_protrusions(
@@ -72,13 +63,13 @@ def _limit_runs(
         base, clearance = _measure_flanks(z, categories, row, start, step, length)
         if z[top] - base < clearance:
             continue
-        if z[top] - base < _MAX_KERB_HEIGHT and (
+        if z[top] - base < GROUND.max_kerb_height and (
             _is_long_edge(levelled, edges, layout, row_index, row[start], step)
             or _is_extended(levelled, categories, layout, top, base, visited, stack)
         ):
             continue
         for offset in range(length):
-            limits[_get_pixel(row, start + step * offset)] = base + _FOOT_FRACTION * clearance
+            limits[_get_pixel(row, start + step * offset)] = base + GROUND.foot_fraction * clearance
 
 
 @inner_kernel
@@ -132,13 +123,13 @@ def _find_rises(
             pixel, previous = row[index], row[index - 1]
             rise = z[pixel] - z[previous]
             is_near_ground = max(categories[pixel], categories[previous]) >= PAVED
-            if is_near_ground & (abs(rise) > f32(_MIN_RISE / 2)):
+            if is_near_ground & (abs(rise) > f32(GROUND.min_rise / 2)):
                 start, step = (index, 1) if rise > 0 else (index - 1, -1)
-                if categories[row[start - step]] >= PAVED and abs(rise) < f32(_MAX_RISE):
+                if categories[row[start - step]] >= PAVED and abs(rise) < f32(GROUND.max_rise):
                     if categories[row[start]] >= PAVED:
                         edges[r, np.uint32(row[start] % width)] = step * (row[start] + 1)
                     rises[count, 0], rises[count, 1], rises[count, 2] = r, start, step
-                    count += abs(rise) > f32(_MIN_RISE)
+                    count += abs(rise) > f32(GROUND.min_rise)
     return count
 
 
@@ -148,12 +139,12 @@ def _trace_run(levelled: np.ndarray, row: np.ndarray, start: int, step: int) -> 
     z, edge = levelled[2], np.int64(row[start])
     low, top = z[row[start - step]], edge
     end_level = low + 0.5 * min(z[edge] - low, 0.15)
-    if levelled[3, edge] < _MAX_DISTANCE:
+    if levelled[3, edge] < GROUND.max_run_distance:
         for length in range(1, len(row) // 2):
             pixel = _get_pixel(row, start + step * length)
             if z[pixel] < end_level:
                 return length, top
-            if _compute_squared_distance(levelled, pixel, edge) > _MAX_RUN_LENGTH**2:
+            if _compute_squared_distance(levelled, pixel, edge) > GROUND.max_run_length**2:
                 break
             top = pixel if z[pixel] > z[top] else top
     return 0, top
@@ -169,11 +160,11 @@ def _measure_flanks(
         for offset in range(_FLANK_SIZE):
             pixel = _get_pixel(row, origin + direction * offset)
             outer = _get_pixel(row, origin + direction * (offset + 1))
-            excess += _ROUGHNESS_GAIN * min(abs(z[pixel] - z[outer]), 0.1)
-            excess += _VEGETATED_CLEARANCE * (categories[pixel] == VEGETATED)
+            excess += GROUND.roughness_gain * min(abs(z[pixel] - z[outer]), 0.1)
+            excess += GROUND.vegetated_clearance * (categories[pixel] == VEGETATED)
     # The first pixel after the run may be on the obstacle's side.
     end_level = min(z[_get_pixel(row, end)], z[_get_pixel(row, end + step)])
-    return max(z[row[start - step]], end_level), _MIN_CLEARANCE + excess / (2 * _FLANK_SIZE)
+    return max(z[row[start - step]], end_level), GROUND.min_clearance + excess / (2 * _FLANK_SIZE)
 
 
 @inner_kernel
@@ -206,13 +197,13 @@ def _is_long_edge(
                 run = np.sqrt(_compute_squared_distance(levelled, other, end))
                 if (
                     abs(levelled[2, other] - levelled[2, end])
-                    < _MAX_LINK_RISE + _MAX_KERB_SLOPE * run
+                    < GROUND.max_link_rise + GROUND.max_kerb_slope * run
                 ):
                     end, last_row, count = other, row, count + 1
                     break
             row += direction
     length = np.sqrt(_compute_squared_distance(levelled, end, other_end))
-    return count >= (3 if layout.rows_per_beam >= 4 else 5) and length > _MIN_KERB_LENGTH
+    return count >= (3 if layout.rows_per_beam >= 4 else 5) and length > GROUND.min_kerb_length
 
 
 @inner_kernel
@@ -235,7 +226,7 @@ def _is_extended(
     while size:
         size -= 1
         pixel: Any = np.int64(stack[size])
-        if _compute_squared_distance(levelled, pixel, top) > _MIN_KERB_LENGTH**2:
+        if _compute_squared_distance(levelled, pixel, top) > GROUND.min_kerb_length**2:
             return True
         row, column = pixel // width, pixel % width
         for offset in range(-2, 3):
@@ -245,8 +236,9 @@ def _is_extended(
                     z[other] > min_level
                     and visited[other] != mark
                     and categories[other] >= PAVED
-                    and abs(z[other] - z[pixel]) < _MAX_LINK_RISE
-                    and _compute_squared_distance(levelled, pixel, other) < _MAX_LINK_DISTANCE**2
+                    and abs(z[other] - z[pixel]) < GROUND.max_link_rise
+                    and _compute_squared_distance(levelled, pixel, other)
+                    < GROUND.max_link_distance**2
                 ):
                     visited[other], stack[size] = mark, other
                     size += 1

@@ -4,29 +4,13 @@ A column is a profile of the ground along one bearing. Lengths are in metres, an
 are rise over run.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32
+from lidarseg_ros.ground.parameters import GROUND
 from lidarseg_ros.model.class_table import INVALID, NOISE, PAVED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-
-class StepParameters(NamedTuple):
-    """The constants of the step detection."""
-
-    max_slope: float = 0.35  # of ground that a planner may cross
-    recovery_slope: float = 0.2  # behind a steeper rise, up to which its top is part of it
-    min_step_slope: float = 0.07  # between two returns; a gentler change may be a hill
-    max_rise_run: float = 2.0  # between two returns; a longer rise may be a ramp
-    face_depth: float = 0.35  # of a step with more than one return on its face
-    min_baseline: float = 0.3  # over which the slope beside a step is measured
-    max_anchor_depth: float = 0.15  # below the surface; a lower return may be a reflection
-    overhang: float = 0.3  # within which two returns are above each other
-
-
-STEPS = StepParameters()
 # Flags of `ScanData.pixel_shapes`.
 IS_RISE, IS_EDGE = 2, 4  # on a rise, or at the edge of a drop; they apply to ground classes
 IS_STEP = IS_RISE | IS_EDGE
@@ -77,19 +61,19 @@ def _walk_columns(
         bound, foot, is_rising = f32(np.inf), 0, False
         if count > 1 and z[0] > max_step and z[1] - z[0] > abs(r[1] - r[0]):
             # The foot of this face is below the lowest beam, on the ground plane.
-            flags[pixels[0]], z[0], bound = IS_RISE, 0, -f32(STEPS.max_slope) * r[0]
+            flags[pixels[0]], z[0], bound = IS_RISE, 0, -f32(GROUND.max_slope) * r[0]
         for j in range(count):
             pixel, own_r, own_z = pixels[np.uint32(j)], r[np.uint32(j)], z[np.uint32(j)]
             if categories[pixel] >= PAVED:
-                intercept, was_rising = own_z - f32(STEPS.max_slope) * own_r, is_rising
+                intercept, was_rising = own_z - f32(GROUND.max_slope) * own_r, is_rising
                 is_rising = intercept > bound + max_step or (
                     was_rising
-                    and own_z - z[foot] > max_step + STEPS.recovery_slope * (own_r - r[foot])
+                    and own_z - z[foot] > max_step + GROUND.recovery_slope * (own_r - r[foot])
                 )
                 if is_rising:
                     for k in range(j if was_rising else foot, j + 1):
                         flags[pixels[k]] |= IS_RISE * (z[k] - z[foot] > max_step)
-                elif intercept < bound and own_z > levels[pixel] - f32(STEPS.max_anchor_depth):
+                elif intercept < bound and own_z > levels[pixel] - f32(GROUND.max_anchor_depth):
                     bound, foot = intercept, j
             elif own_z > sensor_height:
                 break  # no ground is behind it
@@ -97,9 +81,9 @@ def _walk_columns(
             if i < 0 or categories[pixels[i]] < PAVED or flags[pixels[i]] & IS_REFLECTION:
                 continue
             if own_z > z[i]:
-                if categories[pixel] >= PAVED and own_r - r[i] < STEPS.max_rise_run:
+                if categories[pixel] >= PAVED and own_r - r[i] < GROUND.max_rise_run:
                     flags[pixel] |= IS_RISE * (_measure_step(r, z, count, i, j) > max_step)
-            elif own_r > r[i] and abs(z[i] - levels[pixels[i]]) < STEPS.max_anchor_depth:
+            elif own_r > r[i] and abs(z[i] - levels[pixels[i]]) < GROUND.max_anchor_depth:
                 _mark_drop(r, z, pixels[:count], i, j, sensor_height, max_step, flags)
 
 
@@ -129,9 +113,9 @@ def _find_step_start(r: np.ndarray, z: np.ndarray, j: int, max_step: np.float32)
     """Return the last return before `j` whose z differs abruptly by over `max_step`, or -1."""
     for i in range(j - 1, -1, -1):
         run, rise = r[np.uint32(j)] - r[np.uint32(i)], abs(z[np.uint32(j)] - z[np.uint32(i)])
-        if i < j - 2 and abs(run) > f32(STEPS.face_depth):
+        if i < j - 2 and abs(run) > f32(GROUND.face_depth):
             break
-        if rise > max(max_step, f32(STEPS.min_step_slope) * run):
+        if rise > max(max_step, f32(GROUND.min_step_slope) * run):
             return i
         if i < j - 1 and rise < max_step / f32(4):
             break  # level ground
@@ -144,11 +128,11 @@ def _measure_step(r: np.ndarray, z: np.ndarray, count: int, i: int, j: int) -> f
     run, sign, slope = max(r[j] - r[i], 0.0), 1.0 if z[j] > z[i] else -1.0, 0.0
     for start, direction in ((i, -1), (j, 1)):
         other = start + direction
-        while 0 <= other < count and direction * (r[other] - r[start]) < STEPS.min_baseline:
+        while 0 <= other < count and direction * (r[other] - r[start]) < GROUND.min_baseline:
             other += direction
         if 0 <= other < count:
             slope = max(slope, sign * (z[other] - z[start]) / (r[other] - r[start]))
-    return abs(z[j] - z[i]) - min(slope, STEPS.max_slope) * run
+    return abs(z[j] - z[i]) - min(slope, GROUND.max_slope) * run
 
 
 @inner_kernel
@@ -161,10 +145,10 @@ def _is_reflection(
     """
     top, has_floor = -np.inf, False
     for k in range(low + 1, count):
-        if r[k] < r[low] - STEPS.overhang and z[k] < sensor_height:
+        if r[k] < r[low] - GROUND.overhang and z[k] < sensor_height:
             return True
-        if r[k] < r[low] + STEPS.overhang:
+        if r[k] < r[low] + GROUND.overhang:
             top = max(top, z[k])
         else:
-            has_floor |= z[k] < z[edge] - STEPS.max_anchor_depth
-    return not has_floor and bool(z[edge] + STEPS.max_anchor_depth < top < sensor_height)
+            has_floor |= z[k] < z[edge] - GROUND.max_anchor_depth
+    return not has_floor and bool(z[edge] + GROUND.max_anchor_depth < top < sensor_height)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lidarseg_ros.geometry.spherical import f32, load_point
+from lidarseg_ros.ground.parameters import GROUND
 from lidarseg_ros.model.class_table import PAVED, SOLID, VEGETATED
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
@@ -15,17 +16,9 @@ _OVERLAP = _SECTORS // 8  # sectors that interpolation reaches across the seam
 _HALF_RADIUS = 16.0  # metres that half of the rings cover; they are 0.25 deep at the centre
 _RADII = (_HALF_RADIUS * np.arange(_RINGS) / (_RINGS - np.arange(_RINGS))).astype(f32)
 _ANGLES = (np.arange(_SECTORS + 2 * _OVERLAP) * _SECTOR_ANGLE).astype(f32)
-_CELL_THICKNESS = 0.12  # metres above a cell's lowest ground point that its level averages
-_MAX_STEP = 0.2  # metres; a kerb
-_MAX_PAVED_SLOPE, _MAX_VEGETATED_SLOPE = 0.3, 0.8  # between cells that both have ground
-_MAX_GAP_SLOPE = 0.22  # across the empty cells between two beams
-_MAX_HIDDEN_SLOPE = 0.1  # behind an obstacle, and in the blind zone around the sensor
-_BOUND_DECAY = 0.5  # a slope
-_MAX_CELL_EXTENT = 0.3  # metres, vertically; a cell with more holds a wall or an overhang
-_HORIZON_MARGIN = 0.3  # metres
 # The initial values of the last arguments of `_measure_cells` and `_reject_implausible_cells`.
-_CELL_DEFAULTS = np.array([0, -np.inf, _MAX_PAVED_SLOPE, np.inf, 0, -np.inf], f32)[:, None]
-_SECTOR_DEFAULTS = np.array([0, -np.inf, -np.inf, -np.inf, _MAX_HIDDEN_SLOPE], f32)[:, None]
+_CELL_DEFAULTS = np.array([0, -np.inf, GROUND.max_paved_slope, np.inf, 0, -np.inf], f32)[:, None]
+_SECTOR_DEFAULTS = np.array([0, -np.inf, -np.inf, -np.inf, GROUND.max_hidden_slope], f32)[:, None]
 
 
 @inner_kernel
@@ -94,11 +87,11 @@ def _measure_cells(
         if categories[i] >= PAVED:
             lowest[cell], max_z[cell] = min(lowest[cell], z[i]), max(max_z[cell], z[i])
             if categories[i] == VEGETATED:
-                slopes[cell] = _MAX_VEGETATED_SLOPE
+                slopes[cell] = GROUND.max_vegetated_slope
         elif categories[i] == SOLID:
             vacant_max_z[cell] = np.nan
     for i in range(len(cells)):
-        if categories[i] >= PAVED and z[i] < lowest[cells[i]] + f32(_CELL_THICKNESS):
+        if categories[i] >= PAVED and z[i] < lowest[cells[i]] + f32(GROUND.cell_thickness):
             levels[cells[i]] += z[i]
             counts[cells[i]] += f32(1)
     for index in range(len(levels)):
@@ -127,30 +120,30 @@ def _reject_implausible_cells(
         radius, row, slope = _RADII[ring], levels[ring], slopes[ring]
         depth, width = radius - _RADII[ring - 1], radius * f32(_SECTOR_ANGLE)
         for s in range(_SECTORS):
-            minimum = sensor_height + horizons[s] * radius - f32(_HORIZON_MARGIN)
+            minimum = sensor_height + horizons[s] * radius - f32(GROUND.horizon_margin)
             if row[s] < minimum:
                 row[s] = max_z[ring, s] if max_z[ring, s] > minimum else f32(np.nan)
-            maximum = row[s] + f32(_MAX_CELL_EXTENT) + f32(2) * slope[s] * depth
+            maximum = row[s] + f32(GROUND.max_cell_extent) + f32(2) * slope[s] * depth
             for other in (ring - 1, ring, min(ring + 1, _RINGS - 1)):  # a wall may be on a border
                 row[s] = f32(np.nan) if max_z[other, s] > maximum else row[s]
             nearest = max(inner[(s - 1) % _SECTORS], inner[s], inner[(s + 1) % _SECTORS])
             bounds[s] += gap_slopes[s] * depth
             bound = max(bounds[s], nearest + slope[s] * depth)
-            accepted[s] = row[s] if row[s] < bound + f32(_MAX_STEP) else f32(-np.inf)
+            accepted[s] = row[s] if row[s] < bound + f32(GROUND.max_cell_step) else f32(-np.inf)
         for direction in (1, -1):
             for step in range(_SECTORS + _OVERLAP):
                 s = direction * step % _SECTORS
                 if row[s] > accepted[s]:
                     beside = accepted[(s - direction) % _SECTORS]
-                    if row[s] < beside + slope[s] * width + f32(_MAX_STEP / 2):
+                    if row[s] < beside + slope[s] * width + f32(GROUND.max_cell_step / 2):
                         accepted[s] = row[s]
         for s in range(_SECTORS):
             is_accepted = accepted[s] > -np.inf
             if is_accepted:  # the bound falls gradually, so that a ditch does not hide its far side
-                bounds[s] = max(accepted[s], bounds[s] - f32(_BOUND_DECAY) * depth)
-                gap_slopes[s] = _MAX_GAP_SLOPE
+                bounds[s] = max(accepted[s], bounds[s] - f32(GROUND.bound_decay) * depth)
+                gap_slopes[s] = GROUND.max_gap_slope
             elif max_z[ring, s] != -np.inf:
-                gap_slopes[s] = _MAX_HIDDEN_SLOPE
+                gap_slopes[s] = GROUND.max_hidden_slope
             horizons[s] = max(horizons[s], (accepted[s] - sensor_height) / radius)
             row[s], inner[s] = row[s] if is_accepted else f32(np.nan), accepted[s]
 

@@ -7,22 +7,18 @@ from scipy.optimize import linear_sum_assignment
 
 from lidarseg_ros.model.class_table import VEHICLE
 from lidarseg_ros.objects.boxes import get_box_distance
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import kernel
-
-_MIN_GATE, _MAX_GATE = 0.5, 8.0  # metres from the predicted box or centroid
-_GATE_SIGMAS = 2.5
-_SIZE_COST, _CATEGORY_COST, _GATE_COST, _TENTATIVE_COST = 0.3, 0.5, 0.3, 0.3
-_MAX_COST = 3.0
 
 
 def associate_detections(
     groups: np.ndarray, tracks: np.ndarray, classes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the matched detections in `groups`, and those of their tracks."""
-    costs = np.full((len(groups), len(tracks)), _MAX_COST)
+    costs = np.full((len(groups), len(tracks)), TRACKING.max_cost)
     _compute_costs(groups, tracks, classes, costs)
     rows, columns = linear_sum_assignment(costs)
-    is_match = costs[rows, columns] < _MAX_COST
+    is_match = costs[rows, columns] < TRACKING.max_cost
     return rows[is_match], columns[is_match]
 
 
@@ -34,7 +30,7 @@ def _compute_costs(
     for column in range(len(tracks)):
         track, kind = tracks[column], classes[tracks[column].class_index].kind
         sigma = math.sqrt(max(track.position_variance[0], track.position_variance[1]))
-        gate = min(_MIN_GATE + _GATE_SIGMAS * sigma, _MAX_GATE)
+        gate = min(TRACKING.min_gate + TRACKING.gate_sigmas * sigma, TRACKING.max_gate)
         for row in range(len(groups)):
             group, group_kind = groups[row], classes[groups[row].class_index].kind
             distance = abs(group.centroid - track.centroid - track.displacement)
@@ -42,13 +38,13 @@ def _compute_costs(
             if min(distance, outside) > gate:
                 continue
             is_incompatible = min(kind, group_kind) == VEHICLE and kind != group_kind
-            if is_incompatible and distance > 2 * _MIN_GATE:
+            if is_incompatible and distance > 2 * TRACKING.min_gate:
                 continue
             cost = (
                 distance / (gate + max(track.size.real, track.size.imag) / 2)
-                + _SIZE_COST * abs(math.log(group.weight / track.weight))
-                + _CATEGORY_COST * (group_kind != kind)
-                + _GATE_COST * math.log(gate / _MIN_GATE)
-                + _TENTATIVE_COST * (track.id == 0)
+                + TRACKING.size_cost * abs(math.log(group.weight / track.weight))
+                + TRACKING.category_cost * (group_kind != kind)
+                + TRACKING.gate_cost * math.log(gate / TRACKING.min_gate)
+                + TRACKING.tentative_cost * (track.id == 0)
             )
-            costs[row, column] = min(cost, _MAX_COST)
+            costs[row, column] = min(cost, TRACKING.max_cost)

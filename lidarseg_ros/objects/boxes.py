@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 
 from lidarseg_ros.objects.clustering import WEIGHT, X, Y
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
-
-_COARSE_ANGLE_COUNT, _REFINEMENT_COUNT = 10, 3
-_EDGE_TOLERANCE = 0.1  # metres
-_MAX_END_WIDTH_RATIO = 1.5  # to the class's width; a longer side is no front or rear
 
 
 @inner_kernel
@@ -38,7 +35,9 @@ def infer_transposition(extent: complex, sight: complex, width: float) -> bool:
     A side of about the class's `width` is taken for the front or the rear, so that the length
     points away from the sensor.
     """
-    direction = extent if max(extent.real, extent.imag) > _MAX_END_WIDTH_RATIO * width else sight
+    direction = (
+        extent if max(extent.real, extent.imag) > TRACKING.max_end_width_ratio * width else sight
+    )
     return abs(direction.imag) > abs(direction.real)
 
 
@@ -46,7 +45,7 @@ def infer_transposition(extent: complex, sight: complex, width: float) -> bool:
 def is_width_too_large(extent: complex, is_transposed: bool, width: float) -> bool:
     """Return whether the side that was taken for the class's `width` is clearly the length."""
     sides = orient_size((extent.real, extent.imag), is_transposed)
-    return sides.imag > _MAX_END_WIDTH_RATIO * max(width, sides.real)
+    return sides.imag > TRACKING.max_end_width_ratio * max(width, sides.real)
 
 
 @inner_kernel
@@ -85,8 +84,9 @@ def fit_axes(cells: np.ndarray, groups: np.ndarray, sample: np.ndarray) -> None:
                 sample[i, column] = cells[
                     group.start + i * (group.stop - group.start) // count, column
                 ]
-        best_score, best_angle, centre, step = 0.0, 0.0, 0.0, math.pi / 2 / _COARSE_ANGLE_COUNT
-        for trial in range(-_COARSE_ANGLE_COUNT, 2 * _REFINEMENT_COUNT):
+        best_score = best_angle = centre = 0.0
+        step = math.pi / 2 / TRACKING.coarse_angle_count
+        for trial in range(-TRACKING.coarse_angle_count, 2 * TRACKING.refinement_count):
             if trial >= 0 and trial % 2 == 0:
                 step, centre = step / 2, best_angle
             angle = centre + step * (trial if trial < 0 else 2 * (trial % 2) - 1)
@@ -98,6 +98,6 @@ def fit_axes(cells: np.ndarray, groups: np.ndarray, sample: np.ndarray) -> None:
             for i in range(count):
                 u = axis.real * sample[i, X] + axis.imag * sample[i, Y] - near_u
                 v = axis.real * sample[i, Y] - axis.imag * sample[i, X] - near_v
-                score += sample[i, WEIGHT] / (min(abs(u), abs(v)) + _EDGE_TOLERANCE)
+                score += sample[i, WEIGHT] / (min(abs(u), abs(v)) + TRACKING.edge_tolerance)
             if score > best_score:
                 best_score, best_angle, group.axis = score, angle, axis

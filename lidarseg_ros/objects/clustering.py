@@ -8,21 +8,14 @@ from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.geometry.transforms import transform_points
 from lidarseg_ros.geometry.union_find import find_root, join_nodes
 from lidarseg_ros.model.class_table import CYCLE, ClassTable
-from lidarseg_ros.objects.segments import MAX_DISTANCE, Candidates
+from lidarseg_ros.objects.parameters import TRACKING
+from lidarseg_ros.objects.segments import Candidates
 from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.scan_data import ScanData
 
-MAX_CLUSTERS = 256  # those with the most points are kept; bounds the cost of pairwise steps
-_MIN_CLUSTER_POINTS = 2
-_CELL_SIZE = 0.15  # metres
-_LINK_DISTANCE = 0.5  # metres between cells of one cluster
-_LINK_COLUMNS = 1.5  # the same for adjacent pixels, in widths of a pixel, which grow with the range
-_PEAK_RADIUS = 0.4  # metres; a person is the maximum of the density within it
-_DENSITY_RADIUS = 0.3  # metres
 _WINDOW_RADIUS = 3  # cells
-_GRID_SIZE = 2 * (int(MAX_DISTANCE / _CELL_SIZE) + _WINDOW_RADIUS + 2)
+_GRID_SIZE = 2 * (int(TRACKING.max_distance / TRACKING.cell_size) + _WINDOW_RADIUS + 2)
 _GRID_PADDING = _WINDOW_RADIUS * (_GRID_SIZE + 1)  # keeps every window inside the flat grid
-_MIN_CELL_HEIGHT = 0.1  # metres; the weight of a cell that one beam hits
 
 # Columns of a cell. X and Y are means; the weight is the points' vertical extent, which does not
 # depend on the range as their count does. The columns from POINT_COUNT on are sums over points,
@@ -59,13 +52,13 @@ class GridClusterer:
         )  # fmt: skip
         roots, density = np.arange(cell_count), np.zeros(cell_count, f32)
         _link_cells(self._grid, cells, keys, density, roots)
-        angle = _LINK_COLUMNS * 2 * np.pi / scan.image.grid.width
+        angle = TRACKING.link_columns * 2 * np.pi / scan.image.grid.width
         _link_pixels(points, point_cells, angle, density, roots)
         self._grid[keys] = 0
 
         point_counts = np.bincount(roots, cells[:, POINT_COUNT], cell_count)
-        kept = np.flatnonzero(point_counts >= _MIN_CLUSTER_POINTS)
-        kept = kept[np.argsort(-point_counts[kept], kind="stable")[:MAX_CLUSTERS]]
+        kept = np.flatnonzero(point_counts >= TRACKING.min_cluster_points)
+        kept = kept[np.argsort(-point_counts[kept], kind="stable")[: TRACKING.max_clusters]]
         numbers = np.full(cell_count, len(kept))
         numbers[kept] = np.arange(len(kept))
         cell_clusters, class_count = numbers.take(roots), len(table.rows)
@@ -82,8 +75,8 @@ def _assign_cells(
     """Fill `grid`, `point_cells`, and `keys` with each cell's index in `grid`; return the count."""
     count = 0
     for i in range(len(points)):
-        row = int(points[i, 0] * f32(1 / _CELL_SIZE) + f32(_GRID_SIZE / 2))
-        column = int(points[i, 1] * f32(1 / _CELL_SIZE) + f32(_GRID_SIZE / 2))
+        row = int(points[i, 0] * f32(1 / TRACKING.cell_size) + f32(_GRID_SIZE / 2))
+        column = int(points[i, 1] * f32(1 / TRACKING.cell_size) + f32(_GRID_SIZE / 2))
         key = min(max(row * _GRID_SIZE + column, _GRID_PADDING), len(grid) - 1 - _GRID_PADDING)
         if grid[key] == 0:
             keys[count] = key
@@ -123,7 +116,7 @@ def _accumulate_cells(
     for i in range(len(cells)):
         cells[i, X] /= cells[i, POINT_COUNT]
         cells[i, Y] /= cells[i, POINT_COUNT]
-        cells[i, WEIGHT] = cells[i, TOP] - cells[i, BOTTOM] + f32(_MIN_CELL_HEIGHT)
+        cells[i, WEIGHT] = cells[i, TOP] - cells[i, BOTTOM] + f32(TRACKING.min_cell_height)
 
 
 @kernel
@@ -144,13 +137,13 @@ def _link_cells(
                     j = grid[keys[i] + row * _GRID_SIZE + column] - 1
                     if j >= 0:
                         dx, dy = cells[i, X] - cells[j, X], cells[i, Y] - cells[j, Y]
-                        falloff = max(1 - (dx * dx + dy * dy) / _DENSITY_RADIUS**2, 0.0)
+                        falloff = max(1 - (dx * dx + dy * dy) / TRACKING.density_radius**2, 0.0)
                         total += falloff * cells[j, POINT_COUNT] * max(cells[j, TOP], 0.1)
                         small_count += cells[j, SMALL_COUNT]
                         point_count += cells[j, POINT_COUNT]
             density[i] = total if 3 * small_count > point_count else 0
     for i in range(count):
-        is_small, nearest, root = density[i] > 0, _PEAK_RADIUS**2, find_root(parents, i)
+        is_small, nearest, root = density[i] > 0, TRACKING.peak_radius**2, find_root(parents, i)
         for row in range(-_WINDOW_RADIUS, _WINDOW_RADIUS + 1 if is_small else 1):
             for column in range(-_WINDOW_RADIUS, _WINDOW_RADIUS + 1):
                 j = grid[np.uint32(keys[i] + row * _GRID_SIZE + column)] - 1
@@ -162,7 +155,7 @@ def _link_cells(
                     is_denser = density[j] > density[i] or (density[j] == density[i] and j < i)
                     if is_denser and squared < nearest:
                         parents[i], nearest = j, squared
-                elif squared < _LINK_DISTANCE**2:
+                elif squared < TRACKING.link_distance**2:
                     root = join_nodes(parents, root, np.int64(j))
 
 
@@ -178,8 +171,8 @@ def _link_pixels(
     for i in range(1, len(points)):
         first, second, x, y = point_cells[i - 1], point_cells[i], points[i, 0], points[i, 1]
         dx, dy = x - points[i - 1, 0], y - points[i - 1, 1]
-        limit = angle * angle * (x * x + y * y)  # below `_LINK_DISTANCE`, the cells are linked
-        is_near = limit > _LINK_DISTANCE**2 and dx * dx + dy * dy < limit
+        limit = angle * angle * (x * x + y * y)  # below `link_distance`, the cells are linked
+        is_near = limit > TRACKING.link_distance**2 and dx * dx + dy * dy < limit
         if is_near and density[first] == 0 and density[second] == 0:
             join_nodes(parents, find_root(parents, first), second)
     for i in range(len(parents)):

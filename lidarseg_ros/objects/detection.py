@@ -15,16 +15,10 @@ from lidarseg_ros.objects.boxes import (
     orient_size,
 )
 from lidarseg_ros.objects.clustering import Clusters
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-_FRAGMENT_MARGIN = 0.3  # metres around a box, within which a smaller cluster is its fragment
-_MIN_UPRIGHT_TOP = 1.2  # metres; a taller person beside a box is no fragment of it
-_MIN_CONTAINER_HITS = 3  # from which a track's box is used
-# Clusters of classes that may exceed `_LONG_SIZE` also merge across a coupling, and across the gaps
-# between rays that graze their side. Metres, and metres per metre of range.
-_LONG_SIZE, _MAX_GAP, _GAP_SLOPE = 10.0, 0.8, 0.1
 _MAX_FIT_CELLS = 32
-_MIN_UNCHANGED_FRACTION = 0.85  # of a detection's weight; a cluster with more gives it its axis
 
 # A cluster or a detection, in the level frame; see `boxes` for the conventions.
 GROUP_DTYPE = np.dtype(
@@ -78,7 +72,7 @@ def detect_objects(clusters: Clusters, table: ClassTable, tracks: np.ndarray) ->
     np.add.at(votes, numbers[:-1][~is_root], clusters.votes[~is_root])
     cell_detections = numbers.take(clusters.cell_clusters)
     groups, cells = _group_cells(clusters.cells, cell_detections, votes, table)
-    is_unchanged = fragments["weight"][is_root] > _MIN_UNCHANGED_FRACTION * groups["weight"]
+    is_unchanged = fragments["weight"][is_root] > TRACKING.min_unchanged_fraction * groups["weight"]
     groups["axis"] = fragments["axis"][is_root] * is_unchanged
     fit_axes(cells, groups, sample)
     return Detections(groups, cells, votes, cell_detections.take(clusters.point_cells))
@@ -131,7 +125,7 @@ def _is_in_box(
     distance = get_box_distance(group.centroid, parent.centre, parent.box_axis, parent.size)
     if distance > margin:
         return False
-    if distance > -_FRAGMENT_MARGIN and group.track >= 0 and group.track != parent.track:
+    if distance > -TRACKING.fragment_margin and group.track >= 0 and group.track != parent.track:
         centre = tracks[group.track].centre  # two objects cannot overlap this far
         if get_box_distance(centre, parent.centre, parent.box_axis, parent.size) > 0:
             return False
@@ -146,27 +140,29 @@ def _merge_fragments(
     for i in range(len(groups)):
         group, prior = groups[i], classes[groups[i].class_index]
         own_cells = cells[group.start : group.stop]
-        is_upright = prior.is_person and group.top > _MIN_UPRIGHT_TOP
-        margin = 0.0 if is_upright else _FRAGMENT_MARGIN
+        is_upright = prior.is_person and group.top > TRACKING.min_upright_top
+        margin = 0.0 if is_upright else TRACKING.fragment_margin
         group.parent_index, group.track, nearest = i, -1, margin
         for t in range(len(tracks)):
             track = tracks[t]
             distance = get_box_distance(group.centroid, track.centre, track.axis, track.size)
-            if distance < nearest and track.hit_count >= _MIN_CONTAINER_HITS:
+            if distance < nearest and track.hit_count >= TRACKING.min_container_hits:
                 group.track, nearest = t, distance
 
         for j in range(i):
             parent = groups[j]
             if parent.parent_index != j:
                 continue
-            is_long = min(prior.max_size[0], classes[parent.class_index].max_size[0]) > _LONG_SIZE
+            is_long = (
+                min(prior.max_size[0], classes[parent.class_index].max_size[0]) > TRACKING.long_size
+            )
             is_inside = _is_in_box(group, parent, tracks, classes, is_upright, margin)
             if not (is_inside or is_long):
                 continue
             lower, upper = measure_bounds(own_cells, parent.box_axis)
             before, after = parent.lower - upper, lower - parent.upper
             gap = max(before.real, before.imag, after.real, after.imag)
-            if not is_inside and gap > _MAX_GAP + _GAP_SLOPE * abs(group.centroid):
+            if not is_inside and gap > TRACKING.max_gap + TRACKING.gap_slope * abs(group.centroid):
                 continue
             lower = complex(min(lower.real, parent.lower.real), min(lower.imag, parent.lower.imag))
             upper = complex(max(upper.real, parent.upper.real), max(upper.imag, parent.upper.imag))

@@ -7,17 +7,9 @@ import numpy as np
 
 from lidarseg_ros.model.class_table import OTHER, VEHICLE
 from lidarseg_ros.objects.boxes import get_box_distance, orient_size
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
 
-_START_SPEED, _STOP_SPEED = 0.6, 0.4  # m/s
-_START_EVIDENCE, _STOP_EVIDENCE = 0.12, 0.04  # fractions of the points that violate free space
-_UNLABELLED_EVIDENCE_SCALE = 2.5  # of those thresholds, at a confidence of 0
-_MIN_UNLABELLED_HITS, _MIN_UNLABELLED_POINTS = 3, 4
-_EVIDENCE_TIME, _CONFIDENCE_TIME = 0.3, 0.5  # seconds; time constants of exponential means
-_EVIDENCE_PRIOR_COUNT = 2.5  # points; keeps a few stray ones from being a large fraction
-# The confidence from which a track is reported: at its first detection, and later.
-_INSTANT_CONFIDENCE, _START_CONFIDENCE = 0.85, 0.65
-_STOP_CONFIDENCE = 0.4
 _PERSON_HEIGHT, _MAX_BOTTOM, _MAX_LENGTH = 1.7, 2.0, 3.0  # metres
 # Logistic regressions on `_compute_features`, for vehicles and people; see docs/tracking.md.
 _FEATURE_WEIGHTS = np.array(
@@ -26,15 +18,10 @@ _FEATURE_WEIGHTS = np.array(
         [-4.73, 0.51, 2.69, 2.24, -2.11, -2.77, -1.49],
     ]
 )
-_MIN_MOVING_TOP = 0.3  # metres; lower detections are ground next to a moving object
-# A mirror or an antenna of the ego vehicle: near the sensor, off the ground, and far too small.
-_FIXTURE_RADIUS, _MIN_FIXTURE_BOTTOM, _MAX_FIXTURE_POINTS = 2.8, 0.5, 25
 # Metres, for a model without road users' classes: the limits of the length and of the height, and
 # the largest width, of a person, a car and a lorry. Each must reach down to `_MAX_STANDING_BOTTOM`.
 _ROAD_USER_SIZES = (0.15, 1.2, 1.0, 2.2, 1.2), (1.2, 6.5, 1.0, 2.4, 2.6), (5.0, 19.0, 2.4, 4.3, 3.0)
 _MAX_STANDING_BOTTOM = 0.8
-_MAX_OVERLAP = 0.2  # of a vehicle's box with another's
-_MAX_FRAGMENT_DISTANCE, _MAX_FRAGMENT_SHARE = 0.8, 0.15  # metres, and of the other's weight
 
 
 @inner_kernel
@@ -77,7 +64,7 @@ def update_confidence(
         for index, feature in enumerate(_compute_features(group, track.extent, probability)):
             logit += weights[index] * feature
         score = is_candidate / (1 + math.exp(-logit))
-        gain = max(1 - math.exp(-track.unseen_time / _CONFIDENCE_TIME), 1 / track.hit_count)
+        gain = max(1 - math.exp(-track.unseen_time / TRACKING.confidence_time), 1 / track.hit_count)
         track.confidence += gain * (score - track.confidence)
 
 
@@ -97,38 +84,39 @@ def update_states(
     """
     for i in range(len(tracks)):
         track, group = tracks[i], groups[i]
-        entered_fraction = group.free_count / (group.point_count + _EVIDENCE_PRIOR_COUNT)
-        track.evidence_weight *= math.exp(-track.unseen_time / _EVIDENCE_TIME)
+        entered_fraction = group.free_count / (group.point_count + TRACKING.evidence_prior_count)
+        track.evidence_weight *= math.exp(-track.unseen_time / TRACKING.evidence_time)
         track.evidence_weight += group.point_count
         evidence, gain = track.motion_evidence, group.point_count / track.evidence_weight
         evidence += gain * (max(entered_fraction, vacated_fractions[i]) - evidence)
         track.motion_evidence, track.unseen_time = evidence, 0.0
 
-        threshold = _STOP_CONFIDENCE if track.is_reported else _START_CONFIDENCE
+        threshold = TRACKING.stop_confidence if track.is_reported else TRACKING.start_confidence
         if track.hit_count == 1 and not is_first_scan:
-            threshold = _INSTANT_CONFIDENCE
+            threshold = TRACKING.instant_confidence
         has_class = is_geometric or classes[track.class_index].kind > OTHER
         is_road_user = has_class and track.confidence > threshold
 
         is_ego_fixture = (
-            abs(group.centroid) < _FIXTURE_RADIUS
-            and group.bottom > _MIN_FIXTURE_BOTTOM
-            and group.point_count < _MAX_FIXTURE_POINTS
+            abs(group.centroid) < TRACKING.fixture_radius
+            and group.bottom > TRACKING.min_fixture_bottom
+            and group.point_count < TRACKING.max_fixture_points
             and not classes[group.class_index].is_person
         )
         is_road_user = is_road_user and not is_ego_fixture
 
         speed = abs(track.velocity)
-        deficit = max(1 - track.confidence / _START_CONFIDENCE, 0.0)
-        evidence /= 1 + (_UNLABELLED_EVIDENCE_SCALE - 1) * deficit
-        if track.top < _MIN_MOVING_TOP or is_ego_fixture:
+        deficit = max(1 - track.confidence / TRACKING.start_confidence, 0.0)
+        evidence /= 1 + (TRACKING.unlabelled_evidence_scale - 1) * deficit
+        if track.top < TRACKING.min_moving_top or is_ego_fixture:
             track.moving = False
         elif track.moving:
-            track.moving = speed > _STOP_SPEED and evidence > _STOP_EVIDENCE
+            track.moving = speed > TRACKING.stop_speed and evidence > TRACKING.stop_evidence
         elif is_road_user or (
-            track.hit_count >= _MIN_UNLABELLED_HITS and group.point_count >= _MIN_UNLABELLED_POINTS
+            track.hit_count >= TRACKING.min_unlabelled_hits
+            and group.point_count >= TRACKING.min_unlabelled_points
         ):
-            track.moving = speed > _START_SPEED and evidence > _START_EVIDENCE
+            track.moving = speed > TRACKING.start_speed and evidence > TRACKING.start_evidence
         track.is_reported = is_road_user or track.moving
 
 
@@ -154,7 +142,10 @@ def suppress_impossible_boxes(tracks: np.ndarray, classes: np.ndarray) -> None:
 def _is_fragment(track: Any, other: Any) -> bool:
     """Return whether `track` overlaps the box of `other`, or is a few points at its border."""
     distance = get_box_distance(track.centroid, other.centre, other.axis, other.size)
-    if distance < _MAX_FRAGMENT_DISTANCE and track.weight < _MAX_FRAGMENT_SHARE * other.weight:
+    if (
+        distance < TRACKING.max_fragment_distance
+        and track.weight < TRACKING.max_fragment_share * other.weight
+    ):
         return True
     offset, turn = (
         (track.centre - other.centre) * other.axis.conjugate(),
@@ -163,4 +154,4 @@ def _is_fragment(track: Any, other: Any) -> bool:
     size = orient_size((track.size.real, track.size.imag), abs(turn.imag) > abs(turn.real))
     along = ((size.real + other.size.real) / 2 - abs(offset.real)) / size.real
     across = ((size.imag + other.size.imag) / 2 - abs(offset.imag)) / size.imag
-    return min(max(along, 0.0), 1.0) * min(max(across, 0.0), 1.0) > _MAX_OVERLAP
+    return min(max(along, 0.0), 1.0) * min(max(across, 0.0), 1.0) > TRACKING.max_overlap

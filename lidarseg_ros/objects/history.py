@@ -6,15 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.free_space import FreeSpace
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.objects.segments import Candidates, gather_surfaces
 
 _FREE_SPACE_AGES = 0.3, 0.8  # seconds; the earlier scans whose free space is tested
-_VACATED_AGE = 0.4  # seconds; the earlier scan whose tracked points are tested
-_MAX_RECEDING_SPEED = 20.0  # m/s
-_MAX_MAGNIFICATION = 2.0
-_MAX_LENGTH = 32  # scans; spans those ages up to 40 Hz
-_SAMPLE_SIZE = 3000  # tracked points that a scan keeps, at most
-_PRIOR_COUNT = 2  # sampled points; keeps a few stray ones from being a large fraction
 
 
 class _PastScan(NamedTuple):
@@ -30,7 +25,7 @@ class ScanHistory:
     """Holds the free space and the tracked points of the scans of the last second."""
 
     def __init__(self) -> None:
-        self._scans: deque[_PastScan] = deque(maxlen=_MAX_LENGTH)
+        self._scans: deque[_PastScan] = deque(maxlen=TRACKING.max_history_length)
         self._time = 0.0
 
     def __len__(self) -> int:
@@ -50,7 +45,7 @@ class ScanHistory:
         keys: np.ndarray,
     ) -> None:
         """`points` are the pixels'. The candidates' `point_detections` index `keys`."""
-        stride = len(candidates.pixels) // _SAMPLE_SIZE + 1
+        stride = len(candidates.pixels) // TRACKING.history_sample_size + 1
         surfaces = gather_surfaces(points, candidates.spans, candidates.pixels[::stride])
         sample = surfaces, point_detections[::stride].copy()
         self._scans.append(
@@ -72,9 +67,11 @@ class ScanHistory:
             past = self._scans[self._find_scan(_FREE_SPACE_AGES[0])]
             pose, age = past.free_space.local_from_rays, self._time - past.time
             pixels, clearances = free_space.measure_clearances(past.elevated_points, pose)
-            indices = np.flatnonzero((clearances > 0) & (clearances < _MAX_RECEDING_SPEED * age))
+            indices = np.flatnonzero(
+                (clearances > 0) & (clearances < TRACKING.max_receding_speed * age)
+            )
             ranges = free_space.free_range.take(pixels[indices])
-            scales = np.minimum(ranges / (ranges - clearances[indices]), _MAX_MAGNIFICATION)
+            scales = np.minimum(ranges / (ranges - clearances[indices]), TRACKING.max_magnification)
             counts[pixels[indices]] = np.rint(2 * scales * scales)
         return counts
 
@@ -82,11 +79,11 @@ class ScanHistory:
         """Return, by track key, the fraction of its earlier points in view that are now free."""
         if not self._scans:
             return {}
-        past = self._scans[self._find_scan(_VACATED_AGE)]
+        past = self._scans[self._find_scan(TRACKING.vacated_age)]
         _, clearances = free_space.measure_clearances(past.points, past.free_space.local_from_rays)
         free_counts = np.bincount(past.point_detections, clearances > 0)
         counts = np.bincount(past.point_detections, ~np.isnan(clearances))
-        fractions = free_counts / (counts + _PRIOR_COUNT)
+        fractions = free_counts / (counts + TRACKING.vacated_prior_count)
         return dict(zip(past.keys.tolist(), fractions.tolist(), strict=False))
 
     def _find_scan(self, age: float) -> int:

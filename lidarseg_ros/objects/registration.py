@@ -9,12 +9,11 @@ import math
 import numpy as np
 
 from lidarseg_ros.objects.clustering import WEIGHT, X, Y
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import kernel
 
 BIN_COUNT, _BIN_SIZE = 192, 0.1  # metres
 _MAX_SHIFT = 25  # bins
-_SHARPNESS = 40.0  # log likelihood per unit of normalised correlation
-_MIN_PRIOR_VARIANCE = 0.1**2  # m²
 
 
 def register_detections(tracks: np.ndarray, groups: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -68,11 +67,11 @@ def _correlate_profiles(
             for index in range(len(scores)):
                 scores[index] = 0
             for i in range(_MAX_SHIFT, BIN_COUNT - _MAX_SHIFT):
-                weight = _SHARPNESS * track.profiles[side, i]
+                weight = TRACKING.sharpness * track.profiles[side, i]
                 for index in range(len(scores) if weight > 0 else 0):
                     scores[index] += weight * profiles[k, side, np.uint32(i - _MAX_SHIFT + index)]
             expected = offset.imag if side else offset.real
-            variance = track.position_variance[side] + _MIN_PRIOR_VARIANCE
+            variance = track.position_variance[side] + TRACKING.min_prior_variance
             best, best_score = 1, -math.inf
             for index in range(1, len(scores) - 1):
                 error = (index - _MAX_SHIFT) * _BIN_SIZE - expected
@@ -83,4 +82,6 @@ def _correlate_profiles(
             curvature = max(2 * scores[best] - scores[best - 1] - scores[best + 1], 0.01)
             fraction = min(max((scores[best + 1] - scores[best - 1]) / (2 * curvature), -1.0), 1.0)
             innovations[k, side, 0] = (best - _MAX_SHIFT + fraction) * _BIN_SIZE - expected
-            innovations[k, side, 1] = _BIN_SIZE**2 / curvature * (1 + _SHARPNESS - scores[best])
+            innovations[k, side, 1] = (
+                _BIN_SIZE**2 / curvature * (1 + TRACKING.sharpness - scores[best])
+            )

@@ -9,18 +9,11 @@ from lidarseg_ros.geometry.free_space import FreeSpace
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.geometry.union_find import join_nodes
 from lidarseg_ros.model.class_table import OTHER, SOLID, VEHICLE, ClassTable
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.scan_data import ScanData
 
-MAX_DISTANCE, MAX_HEIGHT = 75.0, 4.5  # metres from the sensor, and above the ground
-_MIN_HEIGHT = 0.2  # metres; lower points need a road user's label
-_MIN_ROAD_USER_HEIGHT = -0.3  # metres; lower points are reflections in a wet road
-_MAX_CLEARANCE = 0.45  # metres; a road user's surface reaches down to it, whether seen or not
-_MAX_RANGE_STEP, _RANGE_STEP_SLOPE = 0.25, 0.015  # within a segment; metres, metres per metre
 _MAX_ROW_GAP = 8  # sensors with few beams leave rows empty
-_MIN_FREE_PIXELS, _MIN_FREE_FRACTION = 6, 0.3  # of a segment that is selected for its motion
-_MIN_ROAD_USER_FRACTION = 0.5  # of a segment that is selected for its labels
-_MAX_PERSON_HEIGHT = 2.5  # metres; a "person" below a higher part of its surface is a pole
 _PIXEL, _PARENT, _IS_ROAD_USER, _UPPER = range(4)  # rows of the union-find nodes
 
 
@@ -112,7 +105,7 @@ def _segment_image(
 ) -> int:
     """Fill a column of `nodes` for each pixel above the ground, and return their count.
 
-    If `is_geometric`, whatever is lower than `MAX_HEIGHT` counts as a road user. `spans` must be 0.
+    If `is_geometric`, whatever is lower than `max_height` counts as a road user. `spans` must be 0.
     `above` (W,), filled with -1, and `max_heights` are scratch space.
     """
     width, count, parents = len(above), 0, nodes[_PARENT]
@@ -123,10 +116,14 @@ def _segment_image(
             distance, own = ranges[pixel], table[classes[pixel]]
             if distance == 0:
                 continue
-            if own.category != SOLID or distance > MAX_DISTANCE or not heights[pixel] > _MIN_HEIGHT:
+            if (
+                own.category != SOLID
+                or distance > TRACKING.max_distance
+                or not heights[pixel] > TRACKING.min_height
+            ):
                 above[column] = -1
                 continue
-            max_step = f32(_MAX_RANGE_STEP) + f32(_RANGE_STEP_SLOPE) * distance
+            max_step = f32(TRACKING.max_range_step) + f32(TRACKING.range_step_slope) * distance
             if column - left_column > 2 or abs(distance - left_range) > max_step:
                 root = count
             parents[count], upper = root, np.int64(above[column])
@@ -139,11 +136,13 @@ def _segment_image(
                     if parents[upper] != root:
                         root = join_nodes(parents, root, upper)
             nodes[_PIXEL, count], max_heights[count] = pixel, top
-            spans[pixel] = top - min(heights[pixel], _MAX_CLEARANCE if own.kind > OTHER else top)
+            spans[pixel] = top - min(
+                heights[pixel], TRACKING.max_clearance if own.kind > OTHER else top
+            )
             nodes[_IS_ROAD_USER, count] = (
                 own.kind == VEHICLE
-                or (own.kind > OTHER and top < _MAX_PERSON_HEIGHT)
-                or (is_geometric and top < MAX_HEIGHT)
+                or (own.kind > OTHER and top < TRACKING.max_person_height)
+                or (is_geometric and top < TRACKING.max_height)
             )
             above[column], left_range, left_column = count, distance, column
             count += 1
@@ -180,13 +179,20 @@ def _select_pixels(
     for i in range(len(counts)):
         pixel, root = np.uint32(nodes[_PIXEL, i]), np.uint32(nodes[_PARENT, i])
         total, road_user_count, free_count = f32(counts[root, 0]), counts[root, 1], counts[root, 2]
-        has_moved = free_count >= _MIN_FREE_PIXELS and free_count >= _MIN_FREE_FRACTION * total
+        has_moved = (
+            free_count >= TRACKING.min_free_pixels
+            and free_count >= TRACKING.min_free_fraction * total
+        )
         purity[pixel], is_pixel_free[pixel] = f32(road_user_count) / total, is_free[i >> 1]
-        is_selected[pixel] = has_moved or purity[pixel] > _MIN_ROAD_USER_FRACTION
+        is_selected[pixel] = has_moved or purity[pixel] > TRACKING.min_road_user_fraction
     for i in range(len(ranges)):
         own, height = table[classes[i]], heights[i]
-        is_segment = (is_selected[i] > 0) & (own.category == SOLID) & (height > _MIN_HEIGHT)
-        is_road_user = (own.kind > OTHER) & (height > _MIN_ROAD_USER_HEIGHT)
+        is_segment = (is_selected[i] > 0) & (own.category == SOLID) & (height > TRACKING.min_height)
+        is_road_user = (own.kind > OTHER) & (height > TRACKING.min_road_user_height)
         pixels[np.uint64(count)] = i
-        count += (is_segment | is_road_user) & (ranges[i] < MAX_DISTANCE) & (height < MAX_HEIGHT)
+        count += (
+            (is_segment | is_road_user)
+            & (ranges[i] < TRACKING.max_distance)
+            & (height < TRACKING.max_height)
+        )
     return count

@@ -16,6 +16,7 @@ from lidarseg_ros.objects.evidence import (
     update_states,
 )
 from lidarseg_ros.objects.history import ScanHistory
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.objects.segments import select_candidates
 from lidarseg_ros.objects.tracked_object import TrackedObject, build_objects
 from lidarseg_ros.objects.tracks import (
@@ -29,9 +30,6 @@ from lidarseg_ros.scan_data import TRACK_SUMMARY_DTYPE, ScanData
 
 __all__ = ["ObjectTracker", "TrackedObject"]
 
-_TRACK_TIMEOUT, _TENTATIVE_TIMEOUT, _REPORT_TIMEOUT = 1.5, 0.25, 0.35  # seconds unseen
-_MIN_ESTABLISHED_HITS, _MIN_RELABEL_HITS = 4, 3
-_MAX_TRACKS = 512
 _MAX_ID = 0xFFFFFFFF
 _RAW_DTYPE = np.dtype((np.void, TRACK_DTYPE.itemsize))  # numpy copies records field by field
 
@@ -95,7 +93,9 @@ class ObjectTracker:
         for name in ("id", "class_index", "probability", "moving"):
             summaries[name][1:] = tracks[name]
         is_road_user = self._table.is_road_user[tracks["class_index"]]
-        summaries["probability"][1:] *= is_road_user & (tracks["hit_count"] >= _MIN_RELABEL_HITS)
+        summaries["probability"][1:] *= is_road_user & (
+            tracks["hit_count"] >= TRACKING.min_relabel_hits
+        )
         return summaries
 
     def _find_motion_features(self, scan: ScanData) -> _MotionFeatures:
@@ -139,11 +139,13 @@ class ObjectTracker:
         The unmatched tracks that have not timed out follow the first `detection_count`.
         """
         old, unseen_time = self._tracks, self._tracks["unseen_time"]
-        is_established = (old["id"] > 0) & (old["hit_count"] >= _MIN_ESTABLISHED_HITS)
-        is_kept = unseen_time < np.where(is_established, _TRACK_TIMEOUT, _TENTATIVE_TIMEOUT)
+        is_established = (old["id"] > 0) & (old["hit_count"] >= TRACKING.min_established_hits)
+        is_kept = unseen_time < np.where(
+            is_established, TRACKING.track_timeout, TRACKING.tentative_timeout
+        )
         is_kept[columns] = False
-        old["is_reported"] &= ~is_kept | (is_established & (unseen_time < _REPORT_TIMEOUT))
-        kept = np.flatnonzero(is_kept)[: _MAX_TRACKS - detection_count]
+        old["is_reported"] &= ~is_kept | (is_established & (unseen_time < TRACKING.report_timeout))
+        kept = np.flatnonzero(is_kept)[: TRACKING.max_tracks - detection_count]
 
         count = detection_count + len(kept)
         tracks, votes = np.zeros(count, TRACK_DTYPE), np.zeros((count, self._votes.shape[1]))

@@ -17,24 +17,9 @@ from lidarseg_ros.objects.boxes import (
     orient_size,
 )
 from lidarseg_ros.objects.detection import Detections
+from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.objects.registration import BIN_COUNT, register_detections
 from lidarseg_ros.runtime.jit import inner_kernel, kernel
-
-_MIN_MEASUREMENT_VARIANCE, _MEASUREMENT_SCALE = 0.03**2, 0.3  # m², and a factor
-_MAX_INNOVATION_SIGMAS = 2.5  # a larger innovation is down-weighted
-_MIN_HEADING_SPEED = 2.0  # m/s; from here on the velocity gives the yaw
-_HEADING_WEIGHT = 4.0  # of the velocity, relative to the fitted axis
-# The moving tracks that their labels explain least claim the segments in their enlarged boxes.
-_MAX_SEARCH_BOXES, _SEARCH_MARGIN = 8, 0.3
-_MIN_VEHICLE_DIAGONAL, _MOTION_VOTE = 2.5, 0.2  # metres, and a probability
-_MAX_ANCHORED_SPEED, _MAX_ANCHORED_SIGMAS = 1.5, 2.0  # m/s, plus deviations of the velocity
-_MAX_GRADUAL_GROWTH = 1.5  # metres by which a detection may exceed its box before that is refitted
-_MIN_UNANCHORED_EVIDENCE = 0.02  # a velocity without it comes from a changing view
-_EXTENT_TIME, _VOTE_TIME, _SHAPE_TIME = (
-    3.0,
-    2.0,
-    1.5,
-)  # seconds; time constants of exponential decay
 
 TRACK_DTYPE = np.dtype(  # in metres and seconds; see `boxes` for the conventions
     [
@@ -106,7 +91,9 @@ def predict_tracks(
 def compute_moving_boxes(tracks: np.ndarray, level_from_rays: np.ndarray) -> np.ndarray:
     """Return (B, 3, 4) float32: for moving tracks, the map from the ray frame to a unit box."""
     indices, boxes = np.flatnonzero(tracks["moving"]), []
-    for track in tracks[indices[tracks["confidence"][indices].argsort()[:_MAX_SEARCH_BOXES]]]:
+    for track in tracks[
+        indices[tracks["confidence"][indices].argsort()[: TRACKING.max_search_boxes]]
+    ]:
         axis, centre = track["axis"], track["centre"] * track["axis"].conjugate()
         half_size = np.array([[track["size"].real], [track["size"].imag], [track["top"]]]) / 2
         rows = [
@@ -114,7 +101,7 @@ def compute_moving_boxes(tracks: np.ndarray, level_from_rays: np.ndarray) -> np.
             [-axis.imag, axis.real, 0, -centre.imag],
             [0, 0, 1, -track["ground_z"] - track["top"] / 2],
         ]
-        boxes.append(rows @ level_from_rays / (half_size + _SEARCH_MARGIN))
+        boxes.append(rows @ level_from_rays / (half_size + TRACKING.search_margin))
     return np.array(boxes, np.float32).reshape(-1, 3, 4)
 
 
@@ -124,13 +111,16 @@ def correct_tracks(
     """Update `tracks[i]` and its class `votes[i]` with detection i. Zeros start a new track."""
     groups = detections.groups
     # A scan's vote grows as the root of its point count, since the points' errors are correlated.
-    decay, weight = np.exp(tracks["unseen_time"] / -_VOTE_TIME), np.sqrt(groups["point_count"])
+    decay = np.exp(tracks["unseen_time"] / -TRACKING.vote_time)
+    weight = np.sqrt(groups["point_count"])
     votes *= decay[:, None]
     votes += detections.votes / weight[:, None]
-    is_driving = tracks["moving"] & (np.abs(tracks["velocity"]) > _MIN_HEADING_SPEED)
+    is_driving = tracks["moving"] & (np.abs(tracks["velocity"]) > TRACKING.min_heading_speed)
     for i in np.flatnonzero(is_driving & (table.rows["kind"][groups["class_index"]] == OTHER)):
-        if abs(tracks["extent"][i]) > _MIN_VEHICLE_DIAGONAL:  # a vehicle, whatever its labels
-            votes[i, table.generic_vehicle] += _MOTION_VOTE * weight[i]
+        if (
+            abs(tracks["extent"][i]) > TRACKING.min_vehicle_diagonal
+        ):  # a vehicle, whatever its labels
+            votes[i, table.generic_vehicle] += TRACKING.motion_vote * weight[i]
     tracks["vote_total"] = tracks["vote_total"] * decay + weight
     tracks["class_index"] = classes = table.select_classes(votes)
     tracks["probability"] = np.minimum(
@@ -152,9 +142,9 @@ def _update_axes(tracks: np.ndarray, groups: np.ndarray, classes: np.ndarray) ->
         elif classes[track.class_index].kind != PEDESTRIAN:
             fitted, speed = group.axis * track.axis.conjugate(), abs(track.velocity)
             target = fitted * fitted * fitted * fitted
-            if track.moving and speed > _MIN_HEADING_SPEED:
+            if track.moving and speed > TRACKING.min_heading_speed:
                 heading = track.velocity * track.axis.conjugate() * (1 / speed)
-                target += heading * heading * heading * heading * _HEADING_WEIGHT
+                target += heading * heading * heading * heading * TRACKING.heading_weight
             past_weight = track.shape_weight if track.is_anchored else track.weight
             target = target * group.weight + past_weight
             angle = math.atan2(target.imag, target.real) / 4
@@ -169,13 +159,16 @@ def _update_motion(tracks: np.ndarray, innovations: np.ndarray, classes: np.ndar
         for side in range(2):
             if track.hit_count == 0:
                 sigma = classes[track.class_index].speed_sigma
-                track.position_variance[side] = 4 * _MIN_MEASUREMENT_VARIANCE
+                track.position_variance[side] = 4 * TRACKING.min_measurement_variance
                 track.velocity_variance[side] = sigma * sigma
                 continue
             error, direction = innovations[i, side, 0], track.axis * 1j if side else track.axis
-            noise = _MIN_MEASUREMENT_VARIANCE + _MEASUREMENT_SCALE * innovations[i, side, 1]
+            noise = (
+                TRACKING.min_measurement_variance
+                + TRACKING.measurement_scale * innovations[i, side, 1]
+            )
             variance, covariance = track.position_variance[side], track.covariance[side]
-            total = max(variance + noise, error * error / _MAX_INNOVATION_SIGMAS**2)
+            total = max(variance + noise, error * error / TRACKING.max_innovation_sigmas**2)
             if not track.is_anchored:
                 track.centre += direction * (error * variance / total)
             track.displacement += direction * (error * (variance / total - 1))
@@ -193,7 +186,7 @@ def _update_boxes(
         track, group, prior = tracks[i], groups[i], classes[tracks[i].class_index]
         lower, upper = measure_bounds(cells[group.start : group.stop], track.axis)
         seen, limit = upper - lower, orient_size(prior.max_size, track.is_transposed)
-        decay = math.exp(-track.unseen_time / _EXTENT_TIME)
+        decay = math.exp(-track.unseen_time / TRACKING.extent_time)
         past = track.extent * (decay if prior.kind != PEDESTRIAN else 0.0)
         extent = complex(
             max(seen.real, min(past.real, limit.real)), max(seen.imag, min(past.imag, limit.imag))
@@ -203,7 +196,7 @@ def _update_boxes(
             is_transposed = infer_transposition(extent, lower + upper, prior.min_size[1])
         elif is_width_too_large(extent, is_transposed, prior.min_size[1]):
             is_transposed = not is_transposed
-        if track.moving and abs(track.velocity) > _MIN_HEADING_SPEED:
+        if track.moving and abs(track.velocity) > TRACKING.min_heading_speed:
             velocity = track.velocity * track.axis.conjugate()
             is_transposed = abs(velocity.imag) > abs(velocity.real)
         size = orient_size(prior.min_size, is_transposed)
@@ -211,7 +204,7 @@ def _update_boxes(
 
         growth = max(seen.real - track.size.real, seen.imag - track.size.imag)
         is_reset = track.hit_count == 0 or is_transposed != track.is_transposed
-        is_reset |= growth > _MAX_GRADUAL_GROWTH
+        is_reset |= growth > TRACKING.max_gradual_growth
         centre, known = track.centre * track.axis.conjugate(), 0j if is_reset else extent
         fitted = track.axis * complex(
             _update_centre(centre.real, lower.real, upper.real, known.real, size.real),
@@ -221,10 +214,12 @@ def _update_boxes(
             abs(track.velocity),
             math.sqrt(max(track.velocity_variance[0], track.velocity_variance[1])),
         )
-        is_standing = speed < _MAX_ANCHORED_SPEED + _MAX_ANCHORED_SIGMAS * sigma
-        is_standing |= track.hit_count > 1 and track.motion_evidence < _MIN_UNANCHORED_EVIDENCE
+        is_standing = speed < TRACKING.max_anchored_speed + TRACKING.max_anchored_sigmas * sigma
+        is_standing |= (
+            track.hit_count > 1 and track.motion_evidence < TRACKING.min_unanchored_evidence
+        )
         track.is_anchored = is_standing and not track.moving and prior.kind != PEDESTRIAN
-        track.shape_weight *= math.exp(-track.unseen_time / _SHAPE_TIME) * track.is_anchored
+        track.shape_weight *= math.exp(-track.unseen_time / TRACKING.shape_time) * track.is_anchored
         track.shape_weight += group.weight
         gain = 1.0 if is_reset else group.weight / track.shape_weight
         track.centre += gain * (fitted - track.centre)
