@@ -19,6 +19,7 @@ from ground_scenes import (
 
 from lidarseg_ros import Segmenter
 from lidarseg_ros.geometry.transforms import build_translation
+from lidarseg_ros.io.recordings import open_recording
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.sensors import SENSORS
 
@@ -154,3 +155,10 @@ def test_geometric_model_separates_the_ground_without_weights(sensor, monkeypatc
     assert result.obstacle[truth == ROAD].mean() < 0.01
     assert result.obstacle[np.isin(truth, (CAR, PERSON, BUILDING))].mean() > 0.93
     assert len(segmenter.get_map().label)
+
+
+def test_real_room_has_neither_vehicle_boxes_nor_precipitation(data, segmenter):
+    for scan in open_recording(data / "recordings/vlp16-packets"):
+        result = segmenter(scan.points, stamp=scan.stamp, ring=scan.ring)
+        assert OUTLIER not in result.label and np.isin(result.label, VEHICLES).mean() < 0.03
+        assert not any(tracked.label in VEHICLES for tracked in result.objects)
