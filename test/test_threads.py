@@ -2,12 +2,14 @@
 
 import threading
 from dataclasses import asdict
+from itertools import permutations
 
 import numpy as np
 import pytest
 
 from lidarseg_ros import LidarsegError, Segmenter
 from lidarseg_ros.evaluation.workloads import emulate_stock_driver
+from lidarseg_ros.geometry.projection import EMPTY_KEY, insert_points
 from lidarseg_ros.io.scans import Scan
 from lidarseg_ros.runtime.concurrency import BackgroundExecutor, run_partitioned
 
@@ -74,3 +76,12 @@ def test_closed_segmenter_raises_and_keeps_results_valid(simulated, thread_count
     ):
         with pytest.raises(LidarsegError, match="closed"):
             call()
+
+
+def test_duplicate_points_give_the_same_pixel_in_any_order_of_partitions():
+    points = np.float32([[5, 0, 0, intensity] for intensity in range(3)])
+    ranges, pixels = np.full(3, 5, np.float32), np.zeros(3, np.int32)
+    for order in permutations(range(3)):
+        keys = np.full(2, EMPTY_KEY)
+        insert_points(points.ravel(), np.uint32(order), ranges, pixels, keys)
+        assert keys[1] & 0xFFFFFFFF == 0

@@ -301,3 +301,10 @@ def test_articulated_lorry_is_one_object_and_the_car_behind_it_another(run_track
     car, lorry = sorted(outputs[-1][0].objects, key=lambda tracked: tracked.label)
     assert (car.label, lorry.label, lorry.moving) == (CAR, TRUCK, False)
     assert lorry.size[0] == pytest.approx(length + 2.9, abs=1.5)
+
+
+def test_vehicle_that_pulls_out_beside_a_parked_lorry_is_not_its_fragment(run_tracker):
+    lorry = create_box(9, 3.5, (12, 2.5, 3.8), TRUCK)
+    buggy = create_box(4, 1.5, (1.6, 0.3, 0.8), CAR | 1 << 16, speed=5.0)
+    tracks, is_buggy = run_tracker([lorry, buggy], 10)[-1]
+    assert tracks.moving[is_buggy].mean() > 0.8

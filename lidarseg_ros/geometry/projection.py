@@ -106,11 +106,12 @@ def unpack_pixel(direction: np.int32, width: int, rows: np.ndarray) -> np.int32:
 
 @inner_kernel
 def merge_key(values: np.ndarray, keys: np.ndarray, slot: np.uint32, key: np.int64) -> None:
-    """Keep the nearer point. Equal ranges are decided by x, so that the order does not matter."""
+    """Keep the nearer point. Ties go by x, then by index, so the call order has no effect."""
     stored = keys[slot]
     keys[slot] = min(key, stored)
     if stored >> 32 == key >> 32 and slot and key != EMPTY_KEY:
-        is_first = values[4 * np.uint32(key)] < values[4 * np.uint32(stored)]
+        x, stored_x = values[4 * np.uint32(key)], values[4 * np.uint32(stored)]
+        is_first = x < stored_x or (x == stored_x and key < stored)
         keys[slot] = key if is_first else stored
 
 

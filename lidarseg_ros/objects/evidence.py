@@ -134,7 +134,8 @@ def suppress_impossible_boxes(tracks: np.ndarray, classes: np.ndarray) -> None:
         for other in tracks[: len(tracks) if track.is_reported and kind == VEHICLE else 0]:
             is_vehicle = other.is_reported and classes[other.class_index].kind == VEHICLE
             is_larger = other.weight > track.weight and other.unseen_time <= track.unseen_time
-            if is_vehicle and is_larger and _is_fragment(track, other):
+            may_be_part = other.moving or not track.moving
+            if is_vehicle and is_larger and may_be_part and _is_fragment(track, other):
                 track.is_reported = False
 
 
