@@ -1,5 +1,5 @@
 # The recipe of models/initial/lean.safetensors, which it continues at a constant rate on one CPU core.
-# For a finished model, set `decay_share`. The stage `memory` has never been run.
+# Their last 3,000 steps had `decay_share: 0.9`. The stage `memory` has never been run.
 # From the repository's root:
 #   lidarseg train config/train_lean.yaml --data DATA -o runs/lean
 model:
