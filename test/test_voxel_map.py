@@ -83,17 +83,13 @@ def test_map_equals_dictionary_of_weighted_votes(seed):
         probabilities = 0.1 + 0.8 * random.dirichlet([1, 1], 100)
         driver.add_logits(np.log(probabilities.T, dtype="f4", order="C"), 0.0, points)
         weights = 1 / (np.linalg.norm(points, axis=1) + FUSION.range_offset)
-        best = probabilities * (probabilities > 0.5)
-        for cell, vote in zip(
-            scan_cells, np.c_[best, np.ones(100)] * weights[:, None], strict=True
-        ):
+        for cell, vote in zip(scan_cells, probabilities * weights[:, None], strict=True):
             votes[tuple(cell)] += vote
     points, labels, probabilities = driver.filter.get_map()
     expected = np.array([votes.pop(tuple(cell)) for cell in np.floor(points / FUSION.voxel_size)])
     assert not votes
-    class_votes, total_weights = expected[:, :2], expected[:, 2]
-    np.testing.assert_array_equal(labels, class_votes.argmax(axis=1) + 1)
-    np.testing.assert_allclose(probabilities, class_votes.max(axis=1) / total_weights, 1e-4)
+    np.testing.assert_array_equal(labels, expected.argmax(axis=1) + 1)
+    np.testing.assert_allclose(probabilities, expected.max(axis=1) / expected.sum(axis=1), 1e-4)
 
 
 @pytest.mark.parametrize("point_count", [30, 150])

@@ -27,6 +27,7 @@ class FusionParameters(NamedTuple):
     voxel_count: int = 1 << 19
     range_offset: float = 3.0  # metres; a vote's weight is 1 / (range + range_offset)
     max_vote_count: float = 20.0  # a voxel's weight is limited to this many of the newest vote
+    min_second_probability: float = 0.05  # from which a site's second class gets a vote too
     # The transition prior: the odds that a static surface keeps its matched pixel's class.
     persistence: float = 2.5
     confident_probability: float = 0.8  # above which `_is_compatible` is stricter
@@ -46,14 +47,13 @@ class SiteVotes(NamedTuple):
     keys: np.ndarray  # (M,) int64, of its voxel
     rows: np.ndarray  # (M,) uint32, which may hold that voxel
     weights: np.ndarray  # (M,) float32; 0 for an empty site
-    classes: np.ndarray  # (M,) uint16, the best before fusion
-    probabilities: np.ndarray  # (M,) float32, of those
+    classes: np.ndarray  # (2, M) uint16, the two best before fusion
+    probabilities: np.ndarray  # (2, M) float32, of those
 
     @classmethod
     def allocate(cls, count: int) -> "SiteVotes":
-        return cls(
-            *(np.empty(count, dtype) for dtype in (np.int64, np.uint32, f32, np.uint16, f32))
-        )
+        keys, rows, weights = (np.empty(count, dtype) for dtype in (np.int64, np.uint32, f32))
+        return cls(keys, rows, weights, np.empty((2, count), np.uint16), np.empty((2, count), f32))
 
 
 class MapView(NamedTuple):
@@ -80,7 +80,7 @@ def fuse_sites(
     table: np.ndarray,
     odds: np.ndarray,
     totals: np.ndarray,
-    best_classes: np.ndarray,
+    ranking: np.ndarray,
     votes: SiteVotes,
     classes: np.ndarray,
     probabilities: np.ndarray,
@@ -100,15 +100,19 @@ def fuse_sites(
         _locate_sites(values[4 * start :], view.cells_from_rays, view.origin_key, keys, weights)
         for key in keys:
             prefetch_bucket(view.voxel_index, key)
-        compute_softmax_block(logits, start, len(keys), scale, odds, totals, best_classes)
+        compute_softmax_block(logits, start, len(keys), scale, odds, totals, ranking)
         for i in range(len(keys)):
             rows[i] = look_up_row(view.voxel_index, keys[i])
             prefetch_element(voxels, rows[i])
-        units, own_classes = votes.probabilities[start:stop], votes.classes[start:stop]
+        units, own_classes = votes.probabilities[0][start:stop], votes.classes[0][start:stop]
         for i in range(len(keys)):  # a separate loop, so that it vectorises
-            units[i], own_classes[i] = f32(1) / totals[i], best_classes[i]
+            units[i], own_classes[i] = f32(1) / totals[i], ranking[0, i]
         for i in range(len(keys)):
-            site = np.uint64(start + i)
+            site, second = np.uint64(start + i), np.uint32(ranking[1, i])
+            votes.classes[1, site], votes.probabilities[1, site] = (
+                second,
+                odds[second, i] * units[i],
+            )
             rows[i] *= is_present(voxels[rows[i]], keys[i], view.min_time)
             previous = previous_classes[matches[np.uint32(site_pixels[site])]]
             own, weight = np.uint32(own_classes[i]), weights[i] + f32(1e-9)
@@ -234,7 +238,9 @@ def add_site_votes(
         voxel.weight, voxel.time = retained * voxel.weight + weight, time
         for slot in range(CANDIDATE_COUNT):
             voxel.votes[slot] *= retained
-        add_vote(voxel, votes.classes[site], weight * votes.probabilities[site])
+        add_vote(voxel, votes.classes[0, site], weight * votes.probabilities[0, site])
+        if votes.probabilities[1, site] > f32(FUSION.min_second_probability):
+            add_vote(voxel, votes.classes[1, site], weight * votes.probabilities[1, site])
         u, v, w, _ = _find_cell(values, np.int64(np.uint32(site)), view.cells_from_rays)
         voxel.offset[0], voxel.offset[1] = u - np.floor(u), v - np.floor(v)
         voxel.offset[2] = w - np.floor(w)

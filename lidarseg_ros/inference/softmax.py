@@ -21,7 +21,13 @@ def compute_logit_scale(temperature: float) -> np.float32:
 def allocate_block(class_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the last three arguments of `compute_softmax_block`."""
     odds = np.empty((class_count, _ROW_STRIDE), f32)
-    return odds, np.empty(2 * BLOCK_SIZE, f32), np.empty(BLOCK_SIZE, np.int32)
+    return odds, np.empty(2 * BLOCK_SIZE, f32), np.empty((2, BLOCK_SIZE), np.int32)
+
+
+@inner_kernel
+def get_class_mask(class_count: int) -> np.int32:
+    """Return the low bits of a ranking's entry, which hold a class index."""
+    return np.int32(0x1F if class_count <= 0x20 else 0xFFF)
 
 
 @inner_kernel
@@ -32,15 +38,17 @@ def compute_softmax_block(
     scale: np.float32,
     odds: np.ndarray,
     totals: np.ndarray,
-    best_classes: np.ndarray,
+    ranking: np.ndarray,
 ) -> None:
     """Process `count` sites of `logits` (classes, M) from `start`.
 
-    `odds` (classes, sites) are relative to `best_classes`, and `totals` are their sums.
+    `odds` (classes, sites) are relative to the best class, and `totals` are their sums. `ranking`
+    (2, sites) holds the best and the second class, under `get_class_mask`.
     """
+    first, second, mask = ranking[0], ranking[1], get_class_mask(len(logits))
     maxima = totals[BLOCK_SIZE:]
     for i in range(count):
-        maxima[i], totals[i], best_classes[i] = -np.inf, 0, len(logits) - 1
+        maxima[i], totals[i], first[i], second[i] = -np.inf, 0, 0, 0
     for c in range(len(logits)):
         source, row = logits[c][start:], odds[c]
         for i in range(count):
@@ -48,11 +56,15 @@ def compute_softmax_block(
             maxima[i] = np.fmax(maxima[i], source[i])  # `max` compiles to a slow masked store
     for c in range(len(logits)):
         prefetch_range(logits[c], start + BLOCK_SIZE, BLOCK_SIZE)
-        row = odds[c]
-        for i in range(count):  # of equal logits, the first class wins
-            best_classes[i] = min(best_classes[i], np.int32(c | (row[i] < maxima[i]) << 30))
-            row[i] = compute_power_of_two((row[i] - maxima[i]) * scale)
-            totals[i] += row[i]
+        row, bits = odds[c], np.int32(mask - c)  # of equal odds, the first class wins
+        for i in range(count):  # positive floats sort as their bits do
+            row[i] = value = compute_power_of_two((row[i] - maxima[i]) * scale)
+            key = np.int32(f32(value).view(np.int32) & ~mask | bits)
+            totals[i] += value
+            second[i] = max(second[i], min(first[i], key))
+            first[i] = max(first[i], key)
+    for i in range(count):
+        first[i], second[i] = ~first[i] & mask, ~second[i] & mask
 
 
 @inner_kernel
