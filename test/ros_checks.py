@@ -30,7 +30,7 @@ from visualization_msgs.msg import Marker, MarkerArray
 
 from lidarseg_ros.io.pointcloud2 import view_records
 from lidarseg_ros.model.classes import SEMANTIC_KITTI, get_group_ids
-from lidarseg_ros.ros.node_runner import BUILD
+from lidarseg_ros.ros.node_runner import BUILD, LATCHED_QOS
 from lidarseg_ros.simulation.drive import drive
 from lidarseg_ros.simulation.sensors import SENSORS
 
@@ -331,18 +331,21 @@ def publish_laser_scans():
         time.sleep(0.1)
 
 
-def check_static_tf():
-    """`/tf_static` alone gives the up direction and the viewpoint. Needs no `segment_node`."""
+def publish_mounting(mounting):
     from tf2_msgs.msg import TFMessage
 
+    publisher = node.create_publisher(TFMessage, "/tf_static", LATCHED_QOS)
+    publisher.publish(BUILD.build_tf(mounting, 0, ("base_link", "velodyne")))
+
+
+def check_static_tf():
+    """`/tf_static` alone gives the up direction and the viewpoint. Needs no `segment_node`."""
     from lidarseg_ros.ros.pose_sources import PoseSources
     from lidarseg_ros.settings import NodeSettings
 
     mounting = np.diag([1.0, -1, -1, 1])
     mounting[:3, 3] = 1.2, 0, 1.8
-    latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    publisher = node.create_publisher(TFMessage, "/tf_static", latched)
-    publisher.publish(BUILD.build_tf(mounting, 0, ("base_link", "velodyne")))
+    publish_mounting(mounting)
     sources, cloud = PoseSources(node, NodeSettings()), BUILD.build_cloud(POINTS, 9 * 10**9)
     wait_until(lambda: sources.locate_sensor(cloud, 0).up is not None)
     cloud.header.stamp.sec = 2  # clears the TF buffer, which must keep the static transforms
@@ -359,15 +362,11 @@ def check_static_tf():
 
 def check_published_tf():
     """With `publish_tf`, tf2 connects every output's frame, and the node ignores its own poses."""
-    from tf2_msgs.msg import TFMessage
-
     from lidarseg_ros.ros.tf import Transforms
 
     mounting = np.eye(4)
     mounting[:3, 3] = 1.2, 0, 1.8
-    latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    static_publisher = node.create_publisher(TFMessage, "/tf_static", latched)
-    static_publisher.publish(BUILD.build_tf(mounting, 0, ("base_link", "velodyne")))
+    publish_mounting(mounting)
     transforms, publisher = Transforms(node), node.create_publisher(PointCloud2, "points", 10)
     laser_scans = subscribe(LaserScan, "obstacle_scan")
     wait_until(

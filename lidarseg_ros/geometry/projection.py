@@ -13,7 +13,7 @@ from lidarseg_ros.runtime.prefetch import prefetch_element
 EMPTY_KEY = np.iinfo(np.int64).max  # of a z-buffer; its low 32 bits read as -1
 BIN_BITS = 12  # a packed direction is a column, then an elevation bin in these bits
 OWN_PIXEL_DISTANCE = 0.15  # metres; within it, a point takes its own pixel without a search
-_MAX_ROW_GAP = 8  # from a row to that of the next beam
+MAX_ROW_GAP = 8  # from a row to that of the next beam
 _PREFETCH_DISTANCE = 32  # pixels
 
 
@@ -190,7 +190,7 @@ def _gather_points(
     search_values: np.ndarray,
     beam_steps: np.ndarray,
 ) -> None:
-    width, last_row = len(source) // len(beam_steps), -_MAX_ROW_GAP - 1
+    width, last_row = len(source) // len(beam_steps), -MAX_ROW_GAP - 1
     for row in range(len(beam_steps)):
         is_used = False
         for pixel in range(row * width, (row + 1) * width):
@@ -210,10 +210,10 @@ def _gather_points(
             pixel_values[start + 1] = search_values[start + 1] = y
             pixel_values[start + 2] = search_values[start + 2] = z
             pixel_values[start + 3] = intensity if abs(intensity) < f32(np.inf) else f32(0)
-        if row - last_row <= _MAX_ROW_GAP:
+        if row - last_row <= MAX_ROW_GAP:
             beam_steps[row, 0] = (last_row - row) * width
         if is_used:
-            for above in range(max(last_row, row - _MAX_ROW_GAP, 0), row):
+            for above in range(max(last_row, row - MAX_ROW_GAP, 0), row):
                 beam_steps[above, 1] = (row - above) * width
             last_row = row
 

@@ -62,13 +62,8 @@ def _level_pixels(
     categories: np.ndarray,
 ) -> None:
     for axis in range(3):
-        a, b, c, d, row = (
-            m[4 * axis],
-            m[4 * axis + 1],
-            m[4 * axis + 2],
-            m[4 * axis + 3],
-            levelled[axis],
-        )
+        a, b, c, d = m[4 * axis], m[4 * axis + 1], m[4 * axis + 2], m[4 * axis + 3]
+        row = levelled[axis]
         for i in range(len(row)):
             x, y, z = load_point(values, i)
             row[i] = a * x + b * y + c * z + d

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lidarseg_ros.geometry.free_space import FreeSpace
+from lidarseg_ros.geometry.projection import MAX_ROW_GAP
 from lidarseg_ros.geometry.spherical import f32
 from lidarseg_ros.geometry.union_find import join_nodes
 from lidarseg_ros.model.class_table import OTHER, SOLID, VEHICLE, ClassTable
@@ -13,7 +14,6 @@ from lidarseg_ros.objects.parameters import TRACKING
 from lidarseg_ros.runtime.jit import kernel
 from lidarseg_ros.scan_data import ScanData
 
-_MAX_ROW_GAP = 8  # sensors with few beams leave rows empty
 _PIXEL, _PARENT, _IS_ROAD_USER, _UPPER = range(4)  # rows of the union-find nodes
 
 
@@ -131,7 +131,7 @@ def _segment_image(
             if upper >= 0:
                 upper_pixel = np.uint32(nodes[_PIXEL, upper])
                 is_near = abs(ranges[upper_pixel] - distance) < max_step
-                if is_near and pixel - upper_pixel <= _MAX_ROW_GAP * width:
+                if is_near and pixel - upper_pixel <= MAX_ROW_GAP * width:
                     top, nodes[_UPPER, count] = max(top, max_heights[upper]), upper_pixel
                     if parents[upper] != root:
                         root = join_nodes(parents, root, upper)
