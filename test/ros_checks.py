@@ -16,13 +16,25 @@ from pathlib import Path
 import numpy as np
 import rclpy
 import yaml
-from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
+from diagnostic_msgs.msg import DiagnosticStatus
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
 from nav_msgs.msg import Odometry
-from rcl_interfaces.srv import DescribeParameters, GetParameters, ListParameters, SetParameters
-from rclpy.parameter import Parameter, parameter_value_to_python
+from rcl_interfaces.srv import DescribeParameters, GetParameters, ListParameters
+from rclpy.parameter import parameter_value_to_python
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+from ros_operator import (
+    POINTS,
+    call_service,
+    directory,
+    exchange_scan,
+    node,
+    reports,
+    set_parameter,
+    subscribe,
+    wait_for_status,
+    wait_until,
+)
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, LaserScan, PointCloud2
 from std_msgs.msg import String
@@ -30,78 +42,10 @@ from visualization_msgs.msg import Marker, MarkerArray
 
 from lidarseg_ros.io.pointcloud2 import view_records
 from lidarseg_ros.model.classes import SEMANTIC_KITTI, get_group_ids
-from lidarseg_ros.ros.node_runner import BUILD, LATCHED_QOS
-from lidarseg_ros.simulation.drive import drive
-from lidarseg_ros.simulation.sensors import SENSORS
+from lidarseg_ros.ros.node_runner import BUILD
 
-rclpy.init()
-node, directory = rclpy.create_node("operator"), Path(sys.argv[2])
-POINTS = next(drive(SENSORS["vlp16"], 1, seed=7)).points
 GROUND_IDS = get_group_ids("ground", SEMANTIC_KITTI)
 BEST_EFFORT = QoSProfile(depth=10, reliability=ReliabilityPolicy.BEST_EFFORT)
-
-
-def subscribe(message_type, topic, qos=50, **options):
-    messages = []
-    node.create_subscription(message_type, topic, messages.append, qos, **options)
-    return messages
-
-
-def wait_until(condition, repeat=lambda: None, timeout=120):
-    deadline, next_time = time.monotonic() + timeout, 0
-    while not condition():
-        assert time.monotonic() < deadline, f"timed out; last diagnostics: {reports[-1:]}"
-        if time.monotonic() > next_time:
-            repeat()
-            next_time = time.monotonic() + 0.3
-        rclpy.spin_once(node, timeout_sec=0.05)
-
-
-def call_service(message_type, name, **request):
-    client = node.create_client(message_type, f"lidarseg/{name}")
-    responses = []
-
-    def send_request():  # the first response can be lost during discovery
-        if client.service_is_ready() and (
-            not responses or time.monotonic() > responses[-1][1] + 20
-        ):
-            responses.append((client.call_async(message_type.Request(**request)), time.monotonic()))
-
-    wait_until(lambda: any(response.done() for response, _ in responses), send_request)
-    return next(response.result() for response, _ in responses if response.done())
-
-
-def set_parameter(name, value):
-    parameters = [Parameter(name, value=value).to_parameter_msg()]
-    return call_service(SetParameters, "set_parameters", parameters=parameters).results[0]
-
-
-def wait_for_status(text, repeat=lambda: None):
-    reports.clear()
-    wait_until(lambda: reports and text in reports[-1].status[0].message, repeat)
-    status = reports[-1].status[0]
-    return status, {entry.key: entry.value for entry in status.values}
-
-
-def exchange_scan(publisher, *topics):
-    """Publish scans until one has a message in each list of `topics`; return those messages."""
-    first = int(time.time() * 1e3)
-    stamps = iter(range(first, first + 1000))
-
-    def index_new_messages(messages):
-        return {m.header.stamp.nanosec: m for m in messages if m.header.stamp.sec == first // 1000}
-
-    def get_common_stamps():
-        return set.intersection(*(set(index_new_messages(messages)) for messages in topics))
-
-    for messages in topics:
-        messages.clear()
-    second = first // 1000 * 10**9
-    wait_until(
-        get_common_stamps,
-        lambda: publisher.publish(BUILD.build_cloud(POINTS, second + next(stamps) % 10**9)),
-    )
-    return [index_new_messages(messages)[min(get_common_stamps())] for messages in topics]
 
 
 def check_layouts():
@@ -331,66 +275,6 @@ def publish_laser_scans():
         time.sleep(0.1)
 
 
-def publish_mounting(mounting):
-    from tf2_msgs.msg import TFMessage
-
-    publisher = node.create_publisher(TFMessage, "/tf_static", LATCHED_QOS)
-    publisher.publish(BUILD.build_tf(mounting, 0, ("base_link", "velodyne")))
-
-
-def check_static_tf():
-    """`/tf_static` alone gives the up direction and the viewpoint. Needs no `segment_node`."""
-    from lidarseg_ros.ros.pose_sources import PoseSources
-    from lidarseg_ros.settings import NodeSettings
-
-    mounting = np.diag([1.0, -1, -1, 1])
-    mounting[:3, 3] = 1.2, 0, 1.8
-    publish_mounting(mounting)
-    sources, cloud = PoseSources(node, NodeSettings()), BUILD.build_cloud(POINTS, 9 * 10**9)
-    wait_until(lambda: sources.locate_sensor(cloud, 0).up is not None)
-    cloud.header.stamp.sec = 2  # clears the TF buffer, which must keep the static transforms
-    location = sources.locate_sensor(cloud, 0)
-    assert location.pose is None and location.viewpoint is None
-    np.testing.assert_allclose(location.up, [0, 0, -1], atol=1e-9)
-    cloud.header.frame_id = "base_link"
-    location = sources.locate_sensor(cloud, 0)
-    np.testing.assert_allclose(location.viewpoint, mounting, atol=1e-9)
-    np.testing.assert_allclose(location.up, [0, 0, 1], atol=1e-9)
-    sources.settings = NodeSettings(mounting=(0, 0, 1, np.pi / 2, 0, 0))
-    np.testing.assert_allclose(sources.locate_sensor(cloud, 0).up, [0, 1, 0], atol=1e-9)
-
-
-def check_published_tf():
-    """With `publish_tf`, tf2 connects every output's frame, and the node ignores its own poses."""
-    from lidarseg_ros.ros.tf import Transforms
-
-    mounting = np.eye(4)
-    mounting[:3, 3] = 1.2, 0, 1.8
-    publish_mounting(mounting)
-    transforms, publisher = Transforms(node), node.create_publisher(PointCloud2, "points", 10)
-    laser_scans = subscribe(LaserScan, "obstacle_scan")
-    wait_until(
-        lambda: transforms.get_transform("velodyne_odom", "velodyne", None) is not None,
-        lambda: exchange_scan(publisher, laser_scans),
-    )
-    (laser_scan,) = exchange_scan(publisher, laser_scans)
-    assert laser_scan.header.frame_id == "base_link"
-    stamp = laser_scan.header.stamp
-    wait_until(lambda: transforms.get_transform("odom", "base_link", stamp) is not None)
-    for frames in (("odom", "base_link"), ("velodyne_odom", "velodyne")):
-        np.testing.assert_allclose(transforms.get_transform(*frames, stamp), np.eye(4), atol=0.05)
-    cloud = BUILD.build_cloud(POINTS, stamp.sec * 10**9 + stamp.nanosec)
-    assert wait_for_status("", lambda: publisher.publish(cloud))[1]["pose source"] == "the scans"
-
-
-def check_namespaced_tf():
-    """The replay and the node of the namespace `robot1` use its TF topics, and not the global."""
-    for topic in ("/robot1/tf", "/robot1/tf_static"):
-        wait_until(lambda t=topic: node.count_publishers(t) == node.count_subscribers(t) == 1)
-    for topic in ("/tf", "/tf_static"):
-        assert node.count_publishers(topic) == node.count_subscribers(topic) == 0
-
-
 def check_lost_in_transport():
     publisher, cloud = (
         node.create_publisher(PointCloud2, "points", BEST_EFFORT),
@@ -405,5 +289,4 @@ def check_lost_in_transport():
     assert "fastdds.xml" in status.message and int(values["lost in transport"]) > 0
 
 
-reports = subscribe(DiagnosticArray, "diagnostics")
 globals()[sys.argv[1]]()

@@ -246,7 +246,7 @@ def test_kitti_launch_replays_a_sequence_and_ends(sequence, log_path):
 @pytest.mark.skipif(not find_spec("tf2_ros"), reason="no tf2_ros")
 def test_tf_topic_moves_the_replay_and_the_node_to_the_namespace(sequence, log_path):
     arguments = [f"sequence:={sequence}", "rviz:=false", "loop:=true", "namespace:=robot1"]
-    command = [sys.executable, Path(__file__).with_name("ros_checks.py"), "check_namespaced_tf"]
+    command = [sys.executable, Path(__file__).with_name("tf_checks.py"), "check_namespaced_tf"]
     with start_launch(log_path, "lidarseg_ros", "kitti.launch.py", *arguments, "tf_topic:=tf"):
         wait_for_log(log_path, "Poses come from TF")
         subprocess.run([*command, sequence], env=ENVIRONMENT, check=True, timeout=200)

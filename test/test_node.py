@@ -123,7 +123,7 @@ def test_poses_come_from_tf(sequence, simulated, segmenter, tmp_path):
 
 @pytest.mark.skipif(not find_spec("tf2_ros"), reason="tf2_ros comes only with a ROS installation")
 def test_static_tf_gives_up_and_viewpoint(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("ros_checks.py"), "check_static_tf"]
+    command = [sys.executable, Path(__file__).with_name("tf_checks.py"), "check_static_tf"]
     subprocess.run([*command, tmp_path, "0", *NAMESPACE], env=ENVIRONMENT, check=True, timeout=300)
 
 
@@ -261,5 +261,5 @@ def test_the_demo(lidarseg_process, tmp_path):
 
 @pytest.mark.skipif(not find_spec("tf2_ros"), reason="tf2_ros comes only with a ROS installation")
 def test_odometry_is_published_as_tf(tmp_path):
-    log = run_with_node("ros_checks.py", ["check_published_tf", tmp_path], ["publish_tf:=true"])
+    log = run_with_node("tf_checks.py", ["check_published_tf", tmp_path], ["publish_tf:=true"])
     assert "Poses come from" not in log
