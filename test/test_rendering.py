@@ -1,4 +1,4 @@
-"""Boxes and velocities in rendered images."""
+"""Boxes, velocities and obstacles in rendered images."""
 
 from dataclasses import replace
 
@@ -61,3 +61,11 @@ def test_range_view_shows_the_given_pixels(shape):
     assert (range_view[:, : WIDTH // 4] == CAR_INDEX).all() and not range_view[
         :, WIDTH // 4 :
     ].any()
+
+
+def test_obstacle_view_shows_the_mask():
+    pixels = np.tile(np.repeat([0, 1, -1, 0], 128), (64, 1))
+    renderer, obstacle = ScanRenderer(SEMANTIC_KITTI, 32), np.array([True, False])
+    image = renderer(np.ones((2, 4)), np.array([40, 10]), pixels, "", obstacle=obstacle)
+    row = np.asarray(image)[SCENE_HEIGHT + RANGE_VIEW_HEIGHT + 20]
+    assert row.tolist() == np.repeat([TEXT_INDEX, 1, 0, TEXT_INDEX], WIDTH // 4).tolist()

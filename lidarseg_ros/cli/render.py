@@ -45,7 +45,7 @@ def render(
     columns: Columns = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Draw labelled scans with their objects' boxes and velocities, and as a range image."""
+    """Draw labelled scans with their objects' boxes and velocities, and their obstacles."""
     from lidarseg_ros.io.overwrite import check_output
     from lidarseg_ros.io.recordings import FileScans, open_recording
     from lidarseg_ros.io.scans import read_labels
@@ -79,10 +79,12 @@ def render(
             label_ids, objects = read_labels(file, len(scan.points)), ()
         if index >= start:
             text = scan.name if caption is None else caption
-            image = renderer(scan.points, label_ids, result.pixels, text, objects)
+            image = renderer(scan.points, label_ids, result.pixels, text, objects, result.obstacle)
             if single:
                 unfused = single(scan)
-                left = renderer(scan.points, unfused.label, unfused.pixels, "Fusion off")
+                left = renderer(
+                    scan.points, unfused.label, unfused.pixels, "Fusion off", (), unfused.obstacle
+                )
                 image = concatenate_images(left, image)
             images.append(image)
     if not images:

@@ -1,4 +1,4 @@
-"""Renders a labelled scan as a scene view with its objects, a range image and a legend."""
+"""Renders a labelled scan as a scene view with its objects, range images and a legend."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,7 +18,8 @@ WIDTH, SCENE_HEIGHT, RANGE_VIEW_HEIGHT = 1024, 560, 128
 # `io.overwrite` recognises rendered images by these three colours.
 _BACKGROUND, _NO_CLASS, _TEXT = "#101218", "#404040", "#e8e8e8"
 _LEGEND_COLUMNS, _LINE_HEIGHT = 7, 22
-_GAP_HEIGHT = 6  # rows between the scene and the range image
+_GAP_HEIGHT = 6  # rows above each range image
+_OBSTACLE_VIEW_HEIGHT = 96
 
 
 class ScanRenderer:
@@ -50,27 +51,33 @@ class ScanRenderer:
         pixels: np.ndarray,
         caption: str,
         objects: Sequence[TrackedObject] = (),
+        obstacle: np.ndarray | None = None,
     ) -> Image.Image:
-        """`pixels` is `Result.pixels`, the range image that the network saw."""
+        """`pixels` is `Result.pixels`. The mask `obstacle` (N,) adds a second range image."""
         palette_indices = self._palette_table[labels.astype(np.uint16)]
         legend = np.zeros(
             (-(-len(self._classes) // _LEGEND_COLUMNS) * _LINE_HEIGHT + 16, WIDTH), np.uint8
         )
         parts = [
             self._render_scene(points, palette_indices, objects),
-            _render_range_view(pixels, palette_indices),
-            legend,
+            _render_range_view(pixels, palette_indices, RANGE_VIEW_HEIGHT),
         ]
-        image = Image.fromarray(np.vstack(parts))
+        captions = {8: caption}  # by row
+        if obstacle is not None:
+            captions[SCENE_HEIGHT + RANGE_VIEW_HEIGHT + _OBSTACLE_VIEW_HEIGHT - 16] = "obstacles"
+            view = _render_range_view(pixels, obstacle + np.uint8(1), _OBSTACLE_VIEW_HEIGHT)
+            parts.append(np.pad(view, [(_GAP_HEIGHT, 0), (0, 0)]))
+        image = Image.fromarray(np.vstack([*parts, legend]))
         image.putpalette(self._palette)
         draw, font = ImageDraw.Draw(image), ImageFont.load_default(15)
-        draw.rectangle(draw.textbbox((10, 8), caption, font), fill=0)
-        draw.text((10, 8), caption, fill=2, font=font)
+        for y, text in captions.items():
+            draw.rectangle(draw.textbbox((10, y), text, font), fill=0)
+            draw.text((10, y), text, fill=2, font=font)
         for index, entry in enumerate(self._classes):
             row, column = divmod(index, _LEGEND_COLUMNS)
             x, y = (
                 12 + column * (WIDTH // _LEGEND_COLUMNS),
-                SCENE_HEIGHT + RANGE_VIEW_HEIGHT + 10 + row * _LINE_HEIGHT,
+                image.height - len(legend) + 10 + row * _LINE_HEIGHT,
             )
             draw.rectangle((x, y + 2, x + 14, y + 16), fill=index + 3)
             draw.text((x + 21, y), entry.name, fill=2, font=font)
@@ -94,9 +101,9 @@ class ScanRenderer:
         return np.pad(np.asarray(image)[:-_GAP_HEIGHT], [(0, _GAP_HEIGHT), (0, 0)])
 
 
-def _render_range_view(pixels: np.ndarray, palette_indices: np.ndarray) -> np.ndarray:
+def _render_range_view(pixels: np.ndarray, palette_indices: np.ndarray, height: int) -> np.ndarray:
     image = Image.fromarray(render_range_image(pixels, palette_indices))
-    return np.asarray(image.resize((WIDTH, RANGE_VIEW_HEIGHT), Image.Resampling.NEAREST))
+    return np.asarray(image.resize((WIDTH, height), Image.Resampling.NEAREST))
 
 
 def concatenate_images(left: Image.Image, right: Image.Image) -> Image.Image:
