@@ -13,7 +13,6 @@ sources:
     predicted: true
 validation: ["semantickitti/sequences/08"]
 steps: 100 # adapts the backbone to these sources, which the units would otherwise do
-save_every: 600
 learning_rate: 0.0005
 then: # each adds its units to the frozen backbone; runs with one seed get the same batches
   stack-1: &stack
@@ -23,7 +22,8 @@ then: # each adds its units to the frozen backbone; runs with one seed get the s
     validation: []
     window: 6 # at least 5, to fill every slot of the stack
     batch_size: 6
-    steps: 600
+    augmentation: { degraded: 0.3 } # so that the history is the better evidence
+    steps: 400
     learning_rate: 0.003
   stack-2: { <<: *stack, seed: 2 }
   stack-3: { <<: *stack, seed: 3 }

@@ -4,16 +4,15 @@ model:
   network: compact
   classes: semantickitti-objects
 start_from: models/initial/compact.safetensors
-teacher: models/initial/compact.safetensors # relabels the predicted sources, pooled over each drive
 fine_tune: false
 sources:
   - folders: ["semantickitti/sequences/0[0-79]"] # never 08; 10 is for validation
-    weight: 0.27
+    weight: 0.2
   - folders: ["model-labelled/sequences/*"]
-    weight: 0.27
+    weight: 0.36
     predicted: true
   - folders: ["drives/sequences/[or]*"]
-    weight: 0.19
+    weight: 0.14
     predicted: true
   - folders: ["drives/sequences/lyft"] # every road user has a box; the other labels are unreliable
     weight: 0.06
@@ -41,8 +40,8 @@ sources:
       72: *static
       80: *static
       81: *static
-  - folders: ["nuscenes/sequences/000[1245]"] # never 0007
-    weight: 0.13
+  - folders: ["nuscenes/sequences/000[12456]"] # never 0007
+    weight: 0.15
     labels:
       2: person
       3: person
@@ -68,7 +67,7 @@ sources:
       30: [vegetation, trunk]
       31: car
 validation: ["semantickitti/sequences/10"]
-simulation: { scans: 200, weight: 0.08 }
+simulation: { scans: 500, weight: 0.09 }
 paste:
   - [person]
   - [bicycle]
@@ -80,9 +79,10 @@ paste:
   - [pole]
   - [trunk] # with vegetation: so that an inserted upright object is not always a person
   - [vegetation]
-augmentation:
+hard_negatives: [person, bicyclist, motorcyclist]
+augmentation: &augmentation
   mixing: 0.45
-  sprites: 8
+  sprites: 10
   obstacles: 3
   people: 1.2
   ego_vehicle: 0.08
@@ -101,20 +101,26 @@ augmentation:
   mounting_height: 0.08
   origin_error: 0.2
   no_intensity: 0.25
-steps: 5800
+replay: { reuse: 4, size: 2400 }
+steps: 1500
+seed: 7
+batch_size: 8
 crop_width: 256
-workers: 1
-learning_rate: 0.0015
+learning_rate: 0.0008
+weight_decay: 0.03
+precision: auto
 then:
   memory: # the shipped model: the network above, frozen, with recurrent units
     model:
-      memory: { unit: coupled, sites: [skip3, skip4, bottleneck], used_by_auto: false }
-      temperature: 1.25
+      memory: { unit: coupled, sites: [skip2, skip3, skip4, bottleneck, decoder], used_by_auto: false }
+      temperature: 1.5
     freeze: true
     window: 4
-    simulation: { scans: 40, weight: 0.1 }
+    simulation: { scans: 120, weight: 0.05 }
     paste: []
-    steps: 250
-    crop_width: 128
-    learning_rate: 0.002
+    hard_negatives: []
+    replay: null
+    augmentation: { <<: *augmentation, degraded: 0.3 }
+    steps: 500
+    learning_rate: 0.003
     seed: 1

@@ -3,6 +3,7 @@
 #   lidarseg train config/train_distilled.yaml --data DATA -o runs/distilled
 extends: train.yaml
 simulation: { scans: 630, weight: 0.08 }
+replay: null
 steps: 20000
 batch_size: 24
 crop_width: 512
@@ -13,6 +14,7 @@ save_every: 5000
 workers: 15
 teacher: # trained first, on the same sources; it then relabels them
   model: { network: sparse-unet }
+  hard_negatives: []
   steps: 5000
   batch_size: 8
   weight_decay: 0.08
@@ -28,6 +30,7 @@ then:
     window: 4
     simulation: { scans: 200, weight: 0.1 }
     paste: []
+    hard_negatives: []
     steps: 1000
     batch_size: 16
     learning_rate: 0.002
