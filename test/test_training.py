@@ -106,6 +106,17 @@ def test_options_are_inherited_from_start_from_and_kept_on_resume(
         assert load_weights(tmp_path / "run/model.safetensors")[1].options == {"width": 8}
 
 
+@pytest.mark.parametrize("weights", ["compact", "initial/compact"])
+def test_stored_run_is_compared_with_its_own_starting_weights(tmp_path, monkeypatch, weights):
+    """`initial/compact` is what `shipped` named in version 0.3.0."""
+    (tmp_path / "settings.yaml").write_text("{start_from: shipped, fine_tune: true}")
+    start = tmp_path / "start_from.safetensors"
+    start.write_bytes(get_resource_path(f"models/{weights}.safetensors").read_bytes())
+    monkeypatch.setattr(run, "compare_models", lambda config, data, before, *_: before)
+    expected = None if weights == "compact" else start
+    assert run.compare_with_start(tmp_path, tmp_path, "cpu") == expected
+
+
 def test_a_bad_label_file_is_found_before_training(sequence):
     (sequence / "labels/000003.label").write_bytes(b"\0" * 8)
     with pytest.raises(LidarsegError, match=r"000003\.label: 2 labels"):

@@ -1,5 +1,6 @@
 """A training run, from a recipe to a model file."""
 
+import filecmp
 import logging
 import os
 import reprlib
@@ -74,8 +75,9 @@ def get_model_path(directory: Path) -> Path:
 
 def compare_with_start(data: Path, output: Path, device: str) -> Comparison | None:
     """Score the finished fine-tuning run `output` and its starting model on the held-out scans."""
-    config = read_stored_config(output / SETTINGS)
-    before = None if config.start_from == "shipped" else output / START_WEIGHTS
+    config, start = read_stored_config(output / SETTINGS), output / START_WEIGHTS
+    # By content, since `start_from: shipped` may name the weights of an earlier release.
+    before = None if filecmp.cmp(start, resolve_weights("shipped"), shallow=False) else start
     return compare_models(config, data, before, get_model_path(output), device)
 
 
